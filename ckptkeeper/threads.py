@@ -1,0 +1,55 @@
+"""Running work on threads. Unlike an executor, this still works while the interpreter exits."""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def map_parallel(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """`work` on each item, started in order. After an error no more start; it is raised once all have stopped.
+
+    The work runs outside the caller's thread, and so outside any JAX mesh or trace that is active there.
+    """
+    results: list[Any] = [None] * len(items)
+    errors: list[BaseException] = []
+    pending = enumerate(items)
+
+    def drain() -> None:
+        try:
+            for index, item in pending:
+                if errors:
+                    return
+                results[index] = work(item)
+        except BaseException as error:
+            errors.append(error)
+
+    workers = [worker for _ in range(min(threads, len(items))) if (worker := try_start(drain))]
+    if not workers:
+        drain()
+    try:
+        for worker in workers:
+            worker.join()
+    except BaseException as interruption:  # a signal handler raised in the caller's thread
+        errors.insert(0, interruption)
+        for worker in workers:
+            worker.join()
+    if errors:
+        raise errors[0]
+    return results
+
+
+def try_start(work: Callable[[], None], *, daemon: bool = False) -> threading.Thread | None:
+    """A running thread, or None where none can be had: at a limit, or at exit from Python 3.12 on."""
+    with suppress(RuntimeError):
+        thread = threading.Thread(target=work, name="ckptkeeper", daemon=daemon)
+        thread.start()
+        return thread
+    return None
