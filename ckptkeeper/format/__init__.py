@@ -1,0 +1,1 @@
+"""The files inside a step: Orbax's metadata, our table of contents, and the chunks. No JAX."""

@@ -1,0 +1,62 @@
+"""CRC32C, and small JSON documents that carry their own."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import fastcrc
+import msgspec
+
+from ckptkeeper.errors import DamagedCheckpoint, NewerFormat
+from ckptkeeper.units import MiB, format_size
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+DOCUMENT_LIMIT = 16 * MiB
+
+
+def crc32c(data: bytes | memoryview, previous: int = 0) -> int:
+    return fastcrc.crc32.iscsi(data, previous)
+
+
+def seen_twice(read: Callable[[], T]) -> T:
+    """Only a fault that a second read confirms is damage."""
+    try:
+        return read()
+    except DamagedCheckpoint:
+        return read()
+
+
+def encode_document(document: msgspec.Struct) -> bytes:
+    """A flipped bit can turn one valid policy into another, so documents are checksummed too."""
+    body = {"format_version": FORMAT_VERSION, **msgspec.to_builtins(document)}
+    return msgspec.json.format(msgspec.json.encode({**body, "crc32c": _checksum(body)}), indent=1) + b"\n"
+
+
+def decode_document(data: bytes, kind: type[T], path: str) -> T:
+    if len(data) > DOCUMENT_LIMIT:
+        raise DamagedCheckpoint(f"{path} is larger than the limit of {format_size(DOCUMENT_LIMIT)}.")
+    body = decode_json(data, dict[str, Any], path)
+    version = body.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise NewerFormat(
+            f"{path} has format version {version}, and this ckptkeeper reads up to version {FORMAT_VERSION}. "
+            "Upgrade ckptkeeper. Nothing was changed."
+        )
+    try:
+        if body.pop("crc32c", None) != _checksum(body):
+            raise DamagedCheckpoint(f"{path} has a wrong checksum: it was damaged, or edited by hand.")
+        return msgspec.convert(body, kind)
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise DamagedCheckpoint(f"{path} is unreadable: {error}.") from None
+
+
+def decode_json(data: bytes | str, kind: type[T], path: str) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        raise DamagedCheckpoint(f"{path} is unreadable: {error}.") from None
+
+
+def _checksum(body: dict[str, Any]) -> int:
+    return crc32c(msgspec.json.encode(body, order="sorted"))

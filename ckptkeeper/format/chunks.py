@@ -1,0 +1,100 @@
+"""A chunk on disk: its elements in C order, padded to the full chunk shape, then a little-endian CRC32C."""
+
+import functools
+import math
+import mmap
+import threading
+from contextlib import suppress
+
+import ml_dtypes
+import numpy as np
+
+from ckptkeeper.format.checksums import crc32c
+from ckptkeeper.format.grid import Shape
+from ckptkeeper.units import MiB
+
+TRAILER = 4
+
+DTYPES = frozenset(
+    {"bool", "int4", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
+    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+    | {f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz")}
+)
+"""What stock Orbax can read, in every version that is supported."""
+
+_HALF_INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00}
+
+
+@functools.cache
+def dtype_named(name: str) -> np.dtype:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+@functools.cache
+def name_of(dtype: np.dtype) -> str:
+    """`dtype.name`, which NumPy works out slowly, in Python."""
+    return dtype.name
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return "float" in name_of(dtype)
+
+
+def file_size(chunk: Shape, dtype: np.dtype) -> int:
+    return math.prod(chunk) * dtype.itemsize + TRAILER
+
+
+def elements(file: np.ndarray, chunk: Shape, dtype: np.dtype) -> np.ndarray:
+    """The array inside a chunk file's bytes."""
+    return file[:-TRAILER].view(dtype).reshape(chunk)
+
+
+def seal(file: np.ndarray) -> int:
+    """Writes the checksum into the last bytes of `file`, and returns it."""
+    checksum = crc32c(file[:-TRAILER].data)
+    file.data[-TRAILER:] = checksum.to_bytes(TRAILER, "little")
+    return checksum
+
+
+def fault(file: np.ndarray, size: int, expected: int) -> str | None:
+    """What is wrong with a chunk that was read back, if anything."""
+    if len(file) != size:
+        return f"is {'shorter' if len(file) < size else 'longer'} than its {size} bytes"
+    checksum = crc32c(file[:-TRAILER].data)
+    if checksum != int.from_bytes(file[-TRAILER:].data, "little"):
+        return "has a wrong checksum"
+    return None if checksum == expected else "holds a chunk that belongs elsewhere"
+
+
+def has_nan(array: np.ndarray) -> bool:
+    """For a contiguous array. Reductions need no temporary, and run at memory speed."""
+    flat, name = array.reshape(-1), name_of(array.dtype)
+    if name in _HALF_INFINITY:  # NaNs are the bit patterns above infinity, of either sign
+        infinity = _HALF_INFINITY[name]
+        return bool(flat.view(np.int16).max() > infinity or flat.view(np.uint16).max() > 0x8000 | infinity)
+    if name.startswith("float8"):
+        return any(np.isnan(flat[start : start + MiB]).any() for start in range(0, flat.size, MiB))
+    if array.dtype.kind in "fc":
+        with np.errstate(invalid="ignore"):
+            return math.isnan(flat.view(flat.real.dtype).max())
+    return False
+
+
+def allocate(size: int) -> np.ndarray:
+    """Page-aligned bytes that go back to the kernel when dropped, as `malloc`ed memory often does not."""
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    with suppress(OSError, AttributeError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+class ThreadBuffer(threading.local):
+    """One reusable buffer for each thread."""
+
+    _memory = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> np.ndarray:
+        if len(self._memory) < size:
+            self._memory = ThreadBuffer._memory  # so that the old and the new are never held together
+            self._memory = allocate(size)
+        return self._memory[:size]

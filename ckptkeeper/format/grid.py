@@ -1,0 +1,92 @@
+"""Cutting an array into a regular grid of chunks."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+Shape = tuple[int, ...]
+Region = tuple[slice, ...]
+"""A box in an array. Every slice has a start and a stop."""
+
+
+@functools.lru_cache(maxsize=1024)
+def chunk_shape(shape: Shape, shard: Shape, elements: int, axes: Shape, may_straddle: bool) -> Shape:
+    """A chunk of about `elements` or fewer, from cutting `shard` along `axes` in turn.
+
+    Lengths that divide the shard are preferred, because edge chunks are padded on disk. Unless `may_straddle`, a
+    chunk lies within one shard, even if that leaves it larger than asked.
+    """
+    chunk = [max(1, length) for length in shard]
+    for axis in axes:
+        if math.prod(chunk) <= elements:
+            break
+        length = chunk[axis]
+        wanted = max(1, elements * length // math.prod(chunk))
+        divisors = [d for low in range(1, math.isqrt(length) + 1) if length % low == 0 for d in (low, length // low)]
+        chunk[axis] = max(d for d in divisors if d <= wanted)
+        if 2 * chunk[axis] >= wanted:
+            continue
+        if may_straddle or length == shape[axis]:
+            chunk[axis] = math.ceil(length / math.ceil(length / wanted))
+        elif 16 * chunk[axis] < wanted:  # a nearly prime length would make millions of files
+            chunk[axis] = min(d for d in divisors if d > wanted)
+    return tuple(chunk)
+
+
+def count(shape: Shape, chunk: Shape) -> int:
+    return math.prod(-(-length // step) for length, step in zip(shape, chunk, strict=True))
+
+
+def cells(area: Region, chunk: Shape) -> Iterator[Shape]:
+    """The grid position of every chunk that overlaps `area`, in C order."""
+    spans = zip(area, chunk, strict=True)
+    return itertools.product(*(range(side.start // step, -(-side.stop // step)) for side, step in spans))
+
+
+def position(cell: Shape, shape: Shape, chunk: Shape) -> int:
+    """Which chunk `cell` is, counting in C order."""
+    index = 0
+    for at, length, step in zip(cell, shape, chunk, strict=True):
+        index = index * -(-length // step) + at
+    return index
+
+
+def region(cell: Shape, shape: Shape, chunk: Shape) -> Region:
+    """The part of the array that a chunk holds."""
+    sides = zip(cell, shape, chunk, strict=True)
+    return tuple(slice(at * step, min((at + 1) * step, length)) for at, length, step in sides)
+
+
+def view(array: Any, area: Region) -> Any:
+    """`array[area]`, which stays an array even when it has no axes."""
+    return array[(*area, ...)]
+
+
+def whole(shape: Sequence[int]) -> Region:
+    return tuple(slice(0, length) for length in shape)
+
+
+def resolve(index: Sequence[slice | int], shape: Shape) -> Region:
+    """A shard's index as JAX gives it: with open ends, and under `pmap` with integers."""
+    sides = (side if isinstance(side, slice) else slice(side, side + 1) for side in index)
+    return tuple(slice(*side.indices(length)[:2]) for side, length in zip(sides, shape, strict=True))
+
+
+def extent(area: Region) -> Shape:
+    return tuple(side.stop - side.start for side in area)
+
+
+def origin(area: Region) -> Shape:
+    return tuple(side.start for side in area)
+
+
+def overlap(one: Region, other: Region) -> Region:
+    """What two regions that are known to meet have in common."""
+    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
+
+
+def within(inner: Region, outer: Region) -> Region:
+    """`inner`, measured from the corner of `outer`."""
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))

@@ -1,0 +1,44 @@
+"""Which items and leaves can have a folder of their own. Orbax escapes nothing, so the rest are refused."""
+
+from collections.abc import Iterator
+
+from ckptkeeper.format.contents import EMPTY_KINDS, Leaf, label
+from ckptkeeper.format.orbax_files import ITEM_FILES, METRICS_ITEM, STEP_METADATA
+from ckptkeeper.storage import MARKER
+
+_NAME_LIMIT = 255
+_PATH_LIMIT = 900  # object stores allow 1,024 bytes, and the run's own path needs some
+
+
+def is_safe(key: str) -> bool:
+    """Whether `key` is a relative path that stays inside its folder and that every store accepts."""
+    if not key.isprintable() or len(key.encode()) > _PATH_LIMIT:
+        return False
+    return all(
+        part not in ("", ".", "..") and len(part.encode()) <= _NAME_LIMIT and not part.endswith(".__lock")
+        for part in key.split("/")
+    )
+
+
+def item_problem(name: str) -> str | None:
+    if name == METRICS_ITEM:
+        return f"item {name!r}: Orbax keeps this name for itself. Pass metrics= to save, or rename the item"
+    reserved = name in (STEP_METADATA, MARKER) or name.startswith("ckptkeeper-") or ".orbax-checkpoint-tmp" in name
+    if reserved or "/" in name or not is_safe(name):
+        return f"item {name!r}: not usable as a folder's name. Rename the item"
+    return None
+
+
+def leaf_problems(item: str, leaves: list[Leaf]) -> Iterator[str]:
+    names: dict[str, Leaf] = {}
+    for leaf in leaves:
+        if leaf.kind not in EMPTY_KINDS and (other := names.setdefault(leaf.name, leaf)) is not leaf:
+            yield f"{label(item, leaf.path)}: has the same name on disk as {label(item, other.path)}. Rename a key"
+    folders = {name: leaf for name, leaf in names.items() if leaf.is_array and leaf.path}
+    for name, leaf in folders.items():
+        parts = name.split("/")
+        outer = next((folders[up] for end in range(1, len(parts)) if (up := "/".join(parts[:end])) in folders), None)
+        if not is_safe(name) or parts[0] in ITEM_FILES:
+            yield f"{label(item, leaf.path)}: Orbax would store it in the folder {name!r}. Rename a key"
+        elif outer:
+            yield f"{label(item, leaf.path)}: would be stored inside {label(item, outer.path)}. Rename a key"

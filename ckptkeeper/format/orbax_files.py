@@ -1,0 +1,124 @@
+"""Writing the metadata files that stock Orbax looks for. Orbax has no specification: cross-read tests guard these."""
+
+import base64
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from ckptkeeper.format.contents import EMPTY_KINDS, Item, Leaf, array_folder
+from ckptkeeper.storage import MARKER
+
+STEP_METADATA = "_CHECKPOINT_METADATA"
+TREE_METADATA = "_METADATA"
+SHARDINGS = "_sharding"
+STRINGS = "_strings.json"
+ARRAY_METADATA = "array_metadatas"
+JSON_FILE = "metadata"
+METRICS_ITEM = "metrics"
+METRICS_FILE = "metrics/metrics"
+ITEM_FILES = frozenset({TREE_METADATA, SHARDINGS, STRINGS, ARRAY_METADATA, MARKER, "manifest.ocdbt", "checkpoint"})
+
+SIGNATURE = b" \t\n"
+"""Ends a step's metadata if we wrote it. It is white space, because Orbax warns of keys that it does not know."""
+
+SEQUENCE_KEY, NAMED_KEY = 1, 2
+VALUE_TYPES = {
+    "jax": "jax.Array",
+    "numpy": "np.ndarray",
+    "numpy_scalar": "scalar",
+    "scalar": "scalar",
+    "text": "string",
+    "none": "None",
+    "dict": "Dict",
+    "list": "List",
+    "tuple": "Tuple",
+}
+HANDLERS = {
+    "tree": "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler",
+    "json": "orbax.checkpoint._src.handlers.json_checkpoint_handler.JsonCheckpointHandler",
+}
+
+_encode = msgspec.json.encode
+
+
+def step_files(
+    items: Mapping[str, Item], metrics: Any, custom_metadata: Mapping[str, Any], began: float, ended: float
+) -> dict[str, bytes]:
+    """Every metadata file of a step, by its path in the step."""
+    handlers = {name: item.handler or HANDLERS.get(item.kind) for name, item in items.items()}
+    files = {f"{name}/{MARKER}": b"" for name in items}
+    if metrics:
+        handlers[METRICS_ITEM] = HANDLERS["json"]
+        files |= {METRICS_FILE: json.dumps(metrics).encode(), f"{METRICS_ITEM}/{MARKER}": b""}
+    files[STEP_METADATA] = (
+        _encode(
+            {
+                "item_handlers": {name: handler for name, handler in handlers.items() if handler},
+                "metrics": {},
+                "performance_metrics": {},
+                "init_timestamp_nsecs": int(began * 1e9),
+                "commit_timestamp_nsecs": int(ended * 1e9),
+                "custom_metadata": custom_metadata,
+            }
+        )
+        + SIGNATURE
+    )
+    for name, item in items.items():
+        if item.kind == "tree":
+            files |= {f"{name}/{file}": data for file, data in _tree_files(item.leaves).items()}
+            files |= {f"{array_folder(name, leaf)}/zarr.json": _zarr(leaf) for leaf in item.leaves if leaf.is_array}
+    return files
+
+
+def sharding_name(leaf: Leaf) -> str:
+    return base64.urlsafe_b64encode(leaf.name.encode()).decode()
+
+
+def _tree_files(leaves: list[Leaf]) -> dict[str, bytes]:
+    tree = {
+        "tree_metadata": {str(leaf.path): _tree_entry(leaf) for leaf in leaves},
+        "use_ocdbt": False,
+        "use_zarr3": True,
+        "store_array_data_equal_to_fill_value": True,  # makes a missing chunk an error, not zeros
+        "custom_metadata": None,
+    }
+    files = {TREE_METADATA: _encode(tree)}
+    if shardings := {sharding_name(leaf): _encode(leaf.sharding).decode() for leaf in leaves if leaf.sharding}:
+        files[SHARDINGS] = _encode(shardings)
+    if strings := {leaf.name: leaf.text for leaf in leaves if leaf.kind == "text"}:
+        files[STRINGS] = json.dumps(strings).encode()
+    if any(leaf.key_impl for leaf in leaves):
+        entries = [{"array_metadata": _array_entry(leaf)} for leaf in leaves if leaf.kind == "jax"]
+        files[f"{ARRAY_METADATA}/process_0"] = _encode({"array_metadatas": entries})
+    return files
+
+
+def _tree_entry(leaf: Leaf) -> dict[str, Any]:
+    keys = zip(leaf.path, leaf.keys, strict=True)
+    return {
+        "key_metadata": [{"key": key, "key_type": SEQUENCE_KEY if kind == "s" else NAMED_KEY} for key, kind in keys],
+        "value_metadata": {"value_type": VALUE_TYPES[leaf.kind], "skip_deserialize": leaf.kind in EMPTY_KINDS},
+    }
+
+
+def _array_entry(leaf: Leaf) -> dict[str, Any]:
+    extra = {"random_key_impl": leaf.key_impl} if leaf.key_impl else None
+    return {"param_name": leaf.name, "write_shape": leaf.chunk, "chunk_shape": leaf.chunk, "ext_metadata": extra}
+
+
+def _zarr(leaf: Leaf) -> bytes:
+    zero = False if leaf.dtype == "bool" else [0.0, 0.0] if "complex" in leaf.dtype else 0
+    return _encode(
+        {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": leaf.shape,
+            "data_type": leaf.dtype,
+            "fill_value": zero,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": leaf.chunk}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
+        }
+    )

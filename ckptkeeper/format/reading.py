@@ -1,0 +1,161 @@
+"""Reading a step that ckptkeeper wrote, with every byte checked."""
+
+import json
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from ckptkeeper.errors import DamagedCheckpoint
+from ckptkeeper.format import chunks, grid
+from ckptkeeper.format.checksums import crc32c, decode_json, seen_twice
+from ckptkeeper.format.contents import CONTENTS, Contents, Item, Leaf, chunk_key, tracked_key
+from ckptkeeper.format.orbax_files import JSON_FILE
+from ckptkeeper.storage import Store, join
+from ckptkeeper.threads import map_parallel
+from ckptkeeper.units import MiB
+
+METADATA_LIMIT = 512 * MiB
+_BLOCK = 4 * MiB
+
+
+def read_required(store: Store, key: str, limit: int = METADATA_LIMIT, start: int = 0) -> bytes:
+    try:
+        return store.read(key, start, limit)
+    except FileNotFoundError:
+        raise DamagedCheckpoint(f"{store.path(key)} is missing.") from None
+
+
+class Checkpoint(ABC):
+    """The items of one step, whoever wrote it."""
+
+    store: Store
+    folder: str
+    items: dict[str, Item]
+    checksummed: bool
+    chunk_copies: int
+    """How many times its size in host memory reading a chunk takes."""
+
+    @property
+    def path(self) -> str:
+        return self.store.path(self.folder)
+
+    def item_folder(self, item: str) -> str:
+        return join(self.folder, item)
+
+    @abstractmethod
+    def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer) -> np.ndarray:
+        """The chunk's elements, perhaps padded, and valid until the thread next uses `buffer`."""
+
+    def check_files(self, items: Collection[str]) -> None:  # noqa: B027
+        """Checks all that the step and `items` hold besides chunks, where there are checksums."""
+
+    def read_json(self, item: str) -> Any:
+        key = join(self.item_folder(item), JSON_FILE)
+
+        def read() -> Any:
+            try:
+                return json.loads(read_required(self.store, key))  # Orbax writes NaN, which msgspec refuses
+            except (ValueError, RecursionError) as error:
+                raise DamagedCheckpoint(f"{self.store.path(key)} is unreadable: {error}.") from None
+
+        return seen_twice(read)
+
+    def tracked_processes(self) -> int:
+        """How many processes saved tracked objects."""
+        return 0
+
+    def read_tracked(self, process: int) -> bytes:
+        return read_required(self.store, join(self.folder, tracked_key(process)))
+
+
+class OwnCheckpoint(Checkpoint):
+    checksummed = True
+
+    def __init__(self, store: Store, folder: str, checksum: int, items: Collection[str]) -> None:
+        """`checksum` and `items` come from the step's record. A thinned step has fewer items than it lists."""
+        self.store, self.folder = store, folder
+        self.chunk_copies = 1 + store.copies
+        contents = seen_twice(lambda: self._read_contents(checksum))
+        self.items = {name: item for name, item in contents.items.items() if name in items}
+        self._files = contents.files
+        self._all_items = set(contents.items)
+
+    def _read_contents(self, checksum: int) -> Contents:
+        key = join(self.folder, CONTENTS)
+        data = read_required(self.store, key)
+        if crc32c(data) != checksum:
+            raise DamagedCheckpoint(f"{self.store.path(key)} has a wrong checksum.")
+        contents = decode_json(data, Contents, self.store.path(key))
+        arrays = [leaf for item in contents.items.values() for leaf in item.leaves if leaf.is_array]
+        paths = [*contents.items, *contents.files, *(leaf.name for leaf in arrays if leaf.name)]
+        if not all(map(_stays_inside, paths)) or not all(map(_is_consistent, arrays)):
+            raise DamagedCheckpoint(f"{self.store.path(key)} describes files that cannot be a part of the step.")
+        return contents
+
+    def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer) -> np.ndarray:
+        key, dtype = join(self.folder, chunk_key(item, leaf, cell)), chunks.dtype_named(leaf.dtype)
+        size = chunks.file_size(leaf.chunk, dtype)
+        expected = leaf.checksums[grid.position(cell, leaf.shape, leaf.chunk)]
+        memory = buffer.take((size // mmap.PAGESIZE + 1) * mmap.PAGESIZE)  # the spare room shows up a longer file
+
+        def read() -> np.ndarray:
+            try:
+                file = memory[: self.store.read_into(key, memory.data)]
+                fault = chunks.fault(file, size, expected)
+            except FileNotFoundError:
+                fault = "is missing"
+            if fault:
+                raise DamagedCheckpoint(f"{self.store.path(key)} {fault}.")
+            return chunks.elements(file, leaf.chunk, dtype)
+
+        return seen_twice(read)
+
+    def files(self, items: Collection[str]) -> Iterator[tuple[str, int]]:
+        """The path and size of what `check_files` checks."""
+        for key, (size, _) in self._files.items():
+            top = key.partition("/")[0]
+            if top in items or top not in self._all_items:
+                yield key, size
+
+    def check_files(self, items: Collection[str]) -> None:
+        # Local reads of small files hold the GIL most of the time, so threads only slow them down.
+        threads = 1 if self.store.renames else self.store.threads
+        map_parallel(self.check_file, [key for key, _ in self.files(items)], threads)
+
+    def check_file(self, key: str) -> None:
+        size, expected = self._files[key]
+        key = join(self.folder, key)
+
+        def check() -> None:
+            length = checksum = 0
+            while length <= size:
+                block = read_required(self.store, key, _BLOCK, length)
+                length, checksum = length + len(block), crc32c(block, checksum)
+                if len(block) < _BLOCK:
+                    break
+            if (length, checksum) != (size, expected):
+                raise DamagedCheckpoint(
+                    f"{self.store.path(key)} has a wrong {'checksum' if length == size else 'length'}."
+                )
+
+        seen_twice(check)
+
+    def tracked_processes(self) -> int:
+        return next(count for count in range(len(self._files) + 1) if tracked_key(count) not in self._files)
+
+
+def _stays_inside(path: str) -> bool:
+    return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
+
+
+def _is_consistent(leaf: Leaf) -> bool:
+    return (
+        leaf.dtype in chunks.DTYPES
+        and len(leaf.keys) == len(leaf.path)
+        and len(leaf.chunk) == len(leaf.shape)
+        and all(step > 0 for step in leaf.chunk)
+        and len(leaf.checksums) == grid.count(leaf.shape, leaf.chunk)
+    )

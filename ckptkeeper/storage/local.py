@@ -1,0 +1,334 @@
+"""The storage protocol on a filesystem. It needs neither flock, hard links nor O_DIRECT."""
+
+import errno
+import fcntl
+import functools
+import os
+import secrets
+import shutil
+import stat
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import psutil
+import tenacity
+
+from ckptkeeper.errors import InsufficientDisk, StorageError
+from ckptkeeper.storage.base import CLAIM, MARKER, Entry, File, Space, join
+from ckptkeeper.threads import CORES, map_parallel
+from ckptkeeper.units import KiB, format_size
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_BLOCK = 4 * KiB
+_DIRECT_FROM = 256 * KiB  # smaller files are quicker through the page cache, and are synced together
+_SYNC_THREADS = 16  # concurrent syncs share one journal commit
+_PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET, errno.ENOMEM}
+
+
+def _translated(method: F) -> F:
+    """Turns an OSError into the protocol's errors."""
+
+    @functools.wraps(method)
+    def call(store: "LocalStore", *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(store, *args, **kwargs)
+        except (FileNotFoundError, FileExistsError):
+            raise
+        except OSError as error:
+            path = error.filename or store.path(args[0] if args and isinstance(args[0], str) else "")
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise InsufficientDisk(
+                    f"{path}: {error.strerror} ({format_size(store.space().bytes or 0)} free on the filesystem). "
+                    "Free some space, for example with `ckptkeeper prune`, or use another folder."
+                ) from error
+            raise StorageError(f"{path}: {error.strerror or error}. Check the filesystem and permissions.") from error
+
+    return cast(F, call)
+
+
+def _retried(method: F) -> F:
+    """Like `_translated`, for an operation that is safe to repeat."""
+    retrying = tenacity.retry(
+        retry=tenacity.retry_if_exception(lambda error: getattr(error, "errno", None) in _PASSING),
+        stop=tenacity.stop_after_attempt(5),
+        wait=tenacity.wait_exponential(multiplier=0.1),
+        reraise=True,
+    )(method)
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:  # tenacity costs more than reading a small file, so it only sees calls that have failed
+            return method(*args, **kwargs)
+        except OSError as error:
+            if error.errno not in _PASSING:
+                raise
+        return retrying(*args, **kwargs)
+
+    return cast(F, _translated(call))
+
+
+class LocalStore:
+    renames = True
+    threads = 8 if CORES >= 8 else 4
+    copies = 0
+
+    def __init__(self, root: str) -> None:
+        self.url = os.path.realpath(os.path.expanduser(root))
+
+    def path(self, key: str) -> str:
+        return f"{self.url}/{key}" if key else self.url
+
+    def split(self) -> tuple["LocalStore", str]:
+        parent, name = os.path.split(self.url)
+        return LocalStore(parent), name
+
+    def kvstore(self, key: str) -> dict[str, Any]:
+        return {"driver": "file", "path": self.path(key) + "/"}
+
+    def space(self) -> Space:
+        root = Path(self.url)
+        stats = os.statvfs(next(folder for folder in (root, *root.parents) if folder.exists()))
+        return Space(  # filesystems that keep no count report totals of zero
+            bytes=stats.f_bavail * stats.f_frsize if stats.f_blocks else None,
+            files=stats.f_favail if stats.f_files else None,
+            in_memory=self._filesystem in ("tmpfs", "ramfs"),
+        )
+
+    @functools.cached_property
+    def _filesystem(self) -> str:
+        kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+        return next((kinds[str(up)] for up in (self.url, *Path(self.url).parents) if str(up) in kinds), "")
+
+    @_retried
+    def entries(self, folder: str) -> list[Entry]:
+        try:
+            with os.scandir(self.path(folder)) as found:
+                return [Entry(entry.name, entry.is_dir(), entry.is_symlink()) for entry in found]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    @_retried
+    def walk(self, folder: str) -> list[File]:
+        files, folders = [], [folder]
+        while folders:
+            current = folders.pop()
+            for entry in self.entries(current):
+                key = join(current, entry.name)
+                if entry.is_folder and not entry.is_link:
+                    folders.append(key)
+                    continue
+                with suppress(FileNotFoundError):
+                    info = os.lstat(self.path(key))
+                    files.append(File(key, info.st_size, (info.st_dev, info.st_ino) if info.st_nlink > 1 else None))
+        return files
+
+    @_retried
+    def exists(self, key: str) -> bool:
+        try:
+            return stat.S_ISREG(os.stat(self.path(key)).st_mode)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    @_retried
+    def modified(self, key: str) -> float:
+        with self._open(key) as descriptor:  # opening makes NFS drop its cached attributes
+            return os.fstat(descriptor).st_mtime
+
+    @_retried
+    def read(self, key: str, start: int = 0, limit: int | None = None) -> bytes:
+        with self._open(key) as descriptor:
+            size = max(0, os.fstat(descriptor).st_size - start)
+            size = size if limit is None else min(size, limit)
+            data = b""
+            while len(data) < size and (more := os.pread(descriptor, size - len(data), start + len(data))):
+                data += more
+            return data
+
+    @_retried
+    def read_into(self, key: str, buffer: memoryview) -> int:
+        with self._open(key) as descriptor:
+            size = min(os.fstat(descriptor).st_size, len(buffer))
+            done = _transfer_directly(os.readv, descriptor, buffer) if size >= _DIRECT_FROM else 0
+            if done < size:
+                while done < size and (count := os.preadv(descriptor, [buffer[done:]], done)):
+                    done += count
+                _drop_from_cache(descriptor)
+            return done
+
+    @_retried
+    def write(self, key: str, data: bytes | memoryview) -> None:
+        view = memoryview(data)
+        with self._create(key) as descriptor:
+            done = _transfer_directly(os.writev, descriptor, view) if len(view) >= _DIRECT_FROM else 0
+            _write_through_cache(descriptor, view[done:])
+
+    @_retried
+    def upload(self, key: str, source: Path) -> None:
+        with open(source, "rb") as file, self._create(key) as descriptor:
+            while block := file.read(16 * _DIRECT_FROM):
+                _write_through_cache(descriptor, memoryview(block))
+
+    def link(self, source: str, key: str) -> bool:
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(self.path(key)), exist_ok=True)
+            os.link(self.path(source), self.path(key))
+            return True
+        return False
+
+    @_translated  # never retried: a second fsync can succeed although the first lost the data
+    def sync(self, keys: Sequence[str]) -> None:
+        folders = {""}
+        for key in keys:
+            while (key := key.rpartition("/")[0]) not in folders:
+                folders.add(key)
+        paths = [self.path(key) for key in (*keys, *folders)]
+        if len(keys) > 1:
+            map_parallel(_sync, paths, min(_SYNC_THREADS, len(paths) // 3))
+        else:
+            for path in paths:
+                _sync(path)
+
+    @_translated
+    def replace(self, key: str, data: bytes, expected: bytes | None) -> bool:
+        draft = f"{key}.{secrets.token_hex(6)}.draft"
+        try:
+            self.write(draft, data)
+            _sync(self.path(draft))
+            if (self.read(key) if self.exists(key) else None) != expected:
+                return False
+            os.replace(self.path(draft), self.path(key))
+        finally:
+            self.delete(draft)
+        _sync(os.path.dirname(self.path(key)))
+        return True
+
+    @_retried
+    def touch(self, key: str) -> None:
+        os.utime(self.path(key))
+
+    @_retried
+    def delete(self, key: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._inside(key))
+
+    @_translated
+    def delete_tree(self, folder: str) -> None:
+        failures = []
+
+        def carry_on(_function: object, _path: str, info: Any) -> None:
+            if not isinstance(info[1], FileNotFoundError):
+                failures.append(info[1])
+
+        shutil.rmtree(self._inside(folder), onerror=carry_on)
+        if failures:
+            raise OSError(failures[0].errno, failures[0].strerror or str(failures[0]), self.path(folder))
+
+    @_translated
+    def move(self, folder: str, destination: str) -> None:
+        source, target = self._inside(folder), self._inside(destination)
+        _make_folders(os.path.dirname(target), self.url)
+        os.rename(source, target)
+        for parent in dict.fromkeys(map(os.path.dirname, (target, source))):
+            _sync(parent)
+
+    def begin(self, folder: str, shadow: str) -> str:
+        self.write(join(shadow, CLAIM), b"")
+        return shadow
+
+    @_translated
+    def publish(self, folder: str, shadow: str) -> None:
+        os.unlink(self.path(join(shadow, CLAIM)))
+        self.move(shadow, folder)
+        with suppress(InsufficientDisk):  # with its shadow gone, the folder is a step even without the marker
+            self.write(join(folder, MARKER), b"")
+
+    def withdraw(self, folder: str, shadow: str) -> list[str]:
+        self.delete(join(folder, MARKER))
+        self.move(folder, shadow)
+        return [shadow]
+
+    def _inside(self, key: str) -> str:
+        path = self.path(key)
+        parent = os.path.dirname(path)
+        if not key or key.endswith((".", "/")) or os.path.realpath(parent) != parent:
+            raise StorageError(f"{path} leads out of {self.url}, or through a symbolic link, so it is left alone.")
+        return path
+
+    @contextmanager
+    def _open(self, key: str) -> Iterator[int]:
+        try:
+            descriptor = os.open(self.path(key), os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not hang us
+        except NotADirectoryError as error:
+            raise FileNotFoundError(errno.ENOENT, "No such file", self.path(key)) from error
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def _create(self, key: str) -> Iterator[int]:
+        path, flags = self.path(key), os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        try:
+            descriptor = os.open(path, flags, 0o666)
+        except FileNotFoundError:
+            _make_folders(os.path.dirname(path), self.url)
+            descriptor = os.open(path, flags, 0o666)
+        try:
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
+        except OSError:
+            os.unlink(path)  # so that a retry starts afresh
+            raise
+
+
+def _make_folders(path: str, root: str) -> None:
+    """`sync` covers the folders below the root. The root and its parents are made durable here."""
+    missing = [] if os.path.isdir(root) else [up for up in (Path(root), *Path(root).parents) if not up.exists()]
+    os.makedirs(path, exist_ok=True)
+    for folder in missing:
+        _sync(str(folder.parent))
+
+
+def _transfer_directly(transfer: Callable[[int, list[memoryview]], int], descriptor: int, buffer: memoryview) -> int:
+    """Moves whole blocks past the page cache, and returns how many bytes. Zero if the filesystem will not."""
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
+        return transfer(descriptor, [buffer[: len(buffer) // _BLOCK * _BLOCK]])
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            raise
+        return 0
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+
+
+def _write_through_cache(descriptor: int, data: memoryview) -> None:
+    done = 0
+    while done < len(data):
+        done += os.write(descriptor, data[done:])
+    if done >= _DIRECT_FROM:  # dirty pages count against the job's memory until they are written out
+        os.fsync(descriptor)
+        _drop_from_cache(descriptor)
+
+
+def _drop_from_cache(descriptor: int) -> None:
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        _drop_from_cache(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):  # some mounts cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
