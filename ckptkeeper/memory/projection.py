@@ -1,0 +1,197 @@
+"""The preflight: what a save or a restore will take, and whether that fits. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ckptkeeper.errors import InsufficientDisk, InsufficientMemory
+from ckptkeeper.memory.limits import Limit
+from ckptkeeper.storage import Space
+from ckptkeeper.units import GiB, KiB, MiB, format_duration, format_size
+
+Budget = int | Literal["auto"]
+
+ALLOWANCE = 48 * MiB
+"""Threads, metadata and rounding. With the smallest working set, it makes the 64 MiB that may exceed a budget."""
+ACCELERATOR_ALLOWANCE = GiB
+"""The driver's, the compiler's and the pinned pool's share, taken once in a process."""
+LARGEST_CHUNK = 16 * MiB
+SMALLEST_CHUNK = 4 * MiB
+
+_LEAF_METADATA = 8 * KiB
+_COPY_SECONDS = 0.1 / 1e9  # for a byte, into fresh host memory
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a save or a restore has to move."""
+
+    bytes: int
+    """The array data that this process writes or reads."""
+    leaves: int = 1
+    stored_bytes: int = 0
+    """What the step adds to the storage, over all processes. Zero for a restore."""
+    resident: int = 0
+    """Host memory needed for good, outside the budget: restored arrays, or a state that does not exist yet."""
+    chunk_copies: int = 1
+    """How many times its size a chunk in flight takes."""
+    fixed_chunk: int = 0
+    """The size of the largest chunk, where that cannot be chosen."""
+    cold_accelerator: bool = False
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Has `.ok`, and prints as a table."""
+
+    action: str
+    path: str
+    demand: Demand
+    limits: Sequence[Limit]
+    space: Space
+    budget: int
+    """The host budget, after shrinking to what is free."""
+    chunk_bytes: int
+    threads: int
+    staged_bytes: int
+    """How much may wait in host memory for the background writer."""
+    fixed_bytes: int
+    """The allowance, whatever stays resident, and the step itself if the folder is in memory."""
+    bytes_per_second: float | None = None
+    grace: float | None = None
+
+    @property
+    def working_bytes(self) -> int:
+        return _working_set(self.demand, self.chunk_bytes, self.threads)
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most extra host memory that the operation takes."""
+        return self.fixed_bytes + self.working_bytes + self.staged_bytes
+
+    @property
+    def binding(self) -> Limit:
+        return min(self.limits, key=lambda limit: limit.share)
+
+    @property
+    def disk_bytes(self) -> int:
+        """Each array has a folder and metadata, and its last chunks may be padded."""
+        stored = self.demand.stored_bytes
+        return stored and stored + stored // 100 + 16 * KiB * self.demand.leaves + MiB
+
+    @property
+    def disk_files(self) -> int:
+        stored = self.demand.stored_bytes
+        return stored and 2 * stored // self.chunk_bytes + 3 * self.demand.leaves + 20
+
+    @property
+    def save_seconds(self) -> float | None:
+        """At the speed of the run's last save."""
+        return self.demand.stored_bytes / self.bytes_per_second if self.bytes_per_second else None
+
+    @property
+    def stall_seconds(self) -> float | None:
+        """Without spare device memory. Unknown if the save waits for a disk whose speed is not yet known."""
+        direct = max(0, self.demand.bytes - self.staged_bytes)
+        copying = min(self.demand.bytes, self.staged_bytes) * _COPY_SECONDS
+        if not direct:
+            return copying
+        return max(copying, direct / self.bytes_per_second) if self.bytes_per_second else None
+
+    @property
+    def warnings(self) -> list[str]:
+        if self.grace is None or self.save_seconds is None or self.save_seconds <= self.grace:
+            return []
+        return [
+            f"A save to {self.path} takes about {format_duration(self.save_seconds)}, but grace is "
+            f"{format_duration(self.grace)}: a save on preemption may be cut off. Ask for an earlier signal."
+        ]
+
+    @property
+    def refusal(self) -> InsufficientMemory | InsufficientDisk | None:
+        limit, space = self.binding, self.space
+        if self.peak_bytes > limit.share:
+            each = f" for each of {limit.trainers} training processes" if limit.trainers > 1 else ""
+            causes = [
+                f" {format_size(self.demand.resident)} of that is the state itself." if self.demand.resident else "",
+                " The folder is on tmpfs, so its files count as memory." if space.in_memory and self.disk_bytes else "",
+            ]
+            return InsufficientMemory(
+                f"Cannot {self.action} {self.path}: it needs {format_size(self.peak_bytes)} of host memory{each} even "
+                f"at the smallest working set, and {format_size(limit.free)} is free under {limit.name} "
+                f"({format_size(limit.used)} of {format_size(limit.total)} in use).{''.join(causes)} "
+                f"Nothing was written. To make room, {limit.remedy}."
+            )
+        if space.bytes is not None and self.disk_bytes > space.bytes:
+            lack = f"{format_size(self.disk_bytes)} of disk space, and {format_size(space.bytes)} is free"
+        elif space.files is not None and self.disk_files > space.files:
+            lack = f"{self.disk_files} inodes, and {space.files} are free"
+        else:
+            return None
+        return InsufficientDisk(
+            f"Cannot {self.action} {self.path}: it needs {lack}. Older steps stay until a new one is committed. "
+            "Nothing was written. Free some space, for example with `ckptkeeper prune`, or use another folder."
+        )
+
+    @property
+    def ok(self) -> bool:
+        return self.refusal is None
+
+    def check(self) -> None:
+        if refusal := self.refusal:
+            raise refusal
+
+    def __str__(self) -> str:
+        rows = [
+            ("array data", format_size(self.demand.bytes)),
+            ("host budget", format_size(self.budget)),
+            ("peak extra memory", format_size(self.peak_bytes)),
+        ]
+        for limit in self.limits:
+            notes = (limit.trainers > 1) * f", {limit.trainers} trainers" + (limit is self.binding) * " (tightest)"
+            rows.append((limit.name, f"{format_size(limit.free)} free of {format_size(limit.total)}{notes}"))
+        if self.disk_bytes:
+            free = "no known limit" if self.space.bytes is None else f"{format_size(self.space.bytes)} free"
+            stall = self.stall_seconds
+            rows.append(("storage", f"{format_size(self.disk_bytes)} needed, {free}"))
+            rows.append(("expected stall", "set by the disk's speed" if stall is None else format_duration(stall)))
+        width = max(len(name) for name, _ in rows)
+        verdict = str(self.refusal or f"OK to {self.action} {self.path}.")
+        return "\n".join([*(f"{name:<{width}}  {value}" for name, value in rows), *self.warnings, verdict])
+
+
+def project(
+    action: str,
+    path: str,
+    demand: Demand,
+    limits: Sequence[Limit],
+    space: Space,
+    host_budget: Budget,
+    threads: int,
+    bytes_per_second: float | None = None,
+    grace: float | None = None,
+) -> Projection:
+    """Spends the budget on chunks in flight first, and for a save the rest on copies that let it return early."""
+    fixed = ALLOWANCE + _LEAF_METADATA * demand.leaves + demand.resident
+    fixed += ACCELERATOR_ALLOWANCE * demand.cold_accelerator + demand.bytes * bool(
+        space.in_memory and demand.stored_bytes
+    )
+    room = max(0, min(limit.share for limit in limits) - fixed)
+    # Training goes on beside a background save, so even a budget that was asked for leaves some room.
+    budget = room // 2 if host_budget == "auto" else min(host_budget, room * 3 // 4)
+    usable = budget - max(0, _LEAF_METADATA * demand.leaves - 16 * MiB)  # a vast tree's metadata outgrows the allowance
+
+    chunk = demand.fixed_chunk or LARGEST_CHUNK
+    while not demand.fixed_chunk and chunk > SMALLEST_CHUNK and 2 * _working_set(demand, chunk, threads) > usable:
+        chunk //= 2
+    while threads > 1 and _working_set(demand, chunk, threads) > max(usable, min(room, 2 * SMALLEST_CHUNK)):
+        threads -= 1
+    spare = max(0, usable - _working_set(demand, chunk, threads))
+    staged = min(spare, demand.bytes + demand.bytes // 50 + KiB * demand.leaves) if demand.stored_bytes else 0
+    return Projection(
+        action, path, demand, limits, space, budget, chunk, threads, staged, fixed, bytes_per_second, grace
+    )
+
+
+def _working_set(demand: Demand, chunk: int, threads: int) -> int:
+    return min(chunk * threads, max(chunk * bool(demand.fixed_chunk), demand.bytes)) * demand.chunk_copies

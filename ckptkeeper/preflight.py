@@ -1,0 +1,43 @@
+"""Taking the readings that a projection needs. No JAX, so the command line uses it too."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ckptkeeper.memory.limits import Limit, read_limits
+from ckptkeeper.memory.processes import Peer
+from ckptkeeper.memory.projection import Demand, Projection, project
+from ckptkeeper.settings import Settings
+from ckptkeeper.storage import Space, Store
+
+
+class Preflight:
+    def __init__(self, store: Store, settings: Settings, peers: Callable[[], Sequence[Peer]] = tuple) -> None:
+        self._store, self._settings, self._peers = store, settings, peers
+        self.save_seconds: float | None = None
+        self._bytes_per_second: float | None = None
+
+    def learn(self, size: int, seconds: float | None) -> None:
+        """Takes the storage's speed from a step that was saved."""
+        if seconds:
+            self.save_seconds, self._bytes_per_second = seconds, size / seconds
+
+    def limits(self) -> list[Limit]:
+        return read_limits(self._settings.memory_limit, self._peers())
+
+    def save(self, demand: Demand) -> Projection:
+        store, settings = self._store, self._settings
+        demand = replace(demand, chunk_copies=demand.chunk_copies + store.copies)
+        return project(
+            "save to",
+            store.url,
+            demand,
+            self.limits(),
+            store.space(),
+            settings.host_budget,
+            store.threads,
+            self._bytes_per_second,
+            settings.grace,
+        )
+
+    def restore(self, path: str, demand: Demand) -> Projection:
+        return project("restore", path, demand, self.limits(), Space(), self._settings.host_budget, self._store.threads)

@@ -1,0 +1,58 @@
+"""The names and documents of a run folder. docs/format.md describes them."""
+
+import re
+import secrets
+from typing import Annotated, Any
+
+import msgspec
+
+MANIFEST = "ckptkeeper.json"
+RECORD = "ckptkeeper-step.json"
+PIN = "ckptkeeper-pinned"
+
+PRIVATE = ".ckptkeeper"
+RUN_ID = f"{PRIVATE}/run-id"
+LOCKS = f"{PRIVATE}/locks"
+ASIDE = f"{PRIVATE}/aside"
+
+TEMPORARY = ".orbax-checkpoint-tmp"
+_TOKEN_DIGITS = 24  # far longer than stock Orbax's counter, so the two are never confused
+
+STEP_NAME = re.compile(r"(?:(?P<prefix>.+)_)?(?P<step>[0-9]{1,19})")
+SHADOW_NAME = re.compile(rf"(?P<folder>.+){re.escape(TEMPORARY)}-(?P<token>[0-9]{{{_TOKEN_DIGITS}}})")
+MANIFEST_DRAFT = re.compile(rf"{re.escape(MANIFEST)}\.[0-9a-f]{{12}}\.draft")
+
+ItemName = Annotated[str, msgspec.Meta(pattern=r"^(?!\.\.?$)[^/\x00]+$")]
+
+
+class Manifest(msgspec.Struct):
+    run_id: str
+    policy: dict[str, Any] | None = None
+    steps: list[int] = []
+    """An index of the steps that the run owns. The records are the truth, and this is rebuilt from them."""
+
+
+class Record(msgspec.Struct, omit_defaults=True):
+    run_id: str
+    step: int
+    folder: str
+    """The name it was saved under. A copy under another name is not the run's to delete."""
+    token: Annotated[str, msgspec.Meta(pattern=rf"^[0-9]{{{_TOKEN_DIGITS}}}$")]
+    saved_at: float
+    items: dict[ItemName, int]
+    contents_crc32c: int | None = None
+    """None for a step that stock Orbax wrote."""
+    save_seconds: float | None = None
+    metrics: dict[str, float | None] = {}
+    nan_leaves: int | None = None
+    shared: dict[str, dict[str, int]] = {}
+    dropped_items: list[ItemName] = []
+
+
+def new_token() -> str:
+    return f"{secrets.randbelow(10**_TOKEN_DIGITS):0{_TOKEN_DIGITS}}"
+
+
+def shadow(folder: str, token: str) -> str:
+    """Where a step is built and where it is destroyed. Stock Orbax takes this for one of its temporary folders."""
+    return f"{folder}{TEMPORARY}-{token}"

@@ -1,0 +1,189 @@
+"""The one process that adds steps to a run."""
+
+import logging
+import threading
+from typing import NamedTuple
+
+from ckptkeeper.errors import CheckpointError, InsufficientDisk, NoCheckpoint, StepExists, StorageError
+from ckptkeeper.format.checksums import encode_document
+from ckptkeeper.retention import Keep, Step
+from ckptkeeper.run import layout, lease
+from ckptkeeper.run.catalog import Leftover
+from ckptkeeper.run.layout import RECORD, Record
+from ckptkeeper.run.run import Run
+from ckptkeeper.storage import join
+from ckptkeeper.threads import map_parallel, try_start
+
+log = logging.getLogger("ckptkeeper")
+
+
+class Draft(NamedTuple):
+    """A step that is being written."""
+
+    step: int
+    folder: str
+    token: str
+    files: str
+    """The folder that its files go in until the commit."""
+
+    @property
+    def shadow(self) -> str:
+        return layout.shadow(self.folder, self.token)
+
+
+class Writer:
+    def __init__(self, run: Run, policy: Keep | None, patience: float) -> None:
+        """Takes the writer's lease, stores the policy and clears what dead writers left. Prunes no step."""
+        self.run, self._store = run, run.store
+        self._janitor = _Janitor(run)
+        self.newest: Step | None = None
+        self._warned: set[str] = set()
+        run.listing()  # refuses a newer format before anything is written
+        self.lease = lease.Lease.exclusive(self._store, lease.WRITER, patience)
+        run.fence = self.lease.check
+        try:
+            self._reclaim()
+            self.run_id = run.store_policy(policy).run_id
+        except BaseException:
+            self.lease.release()
+            raise
+
+    def check_step(self, step: int) -> None:
+        """Raises unless `step` may be saved next."""
+        self.lease.check()
+        if self.newest and step <= self.newest.step:
+            self._look()  # someone may have removed it by hand
+        if self.newest and step <= self.newest.step:
+            raise StepExists(
+                f"Cannot save step {step}: {self._store.url} already has step {self.newest.step}. Call resume() to "
+                "continue that run, rewind(step) to set its later steps aside, or save into another folder."
+            )
+
+    def begin(self, step: int, folder: str) -> Draft:
+        if self._store.entries(folder):
+            self.wait()
+            self._reclaim()
+        if self._store.entries(folder) or self._store.exists(folder):
+            raise StepExists(f"Cannot save step {step}: {self._store.path(folder)} is in the way. Move it elsewhere.")
+        token = layout.new_token()
+        return Draft(step, folder, token, self._store.begin(folder, layout.shadow(folder, token)))
+
+    def commit(self, draft: Draft, files: dict[str, bytes], record: Record) -> None:
+        """Adds `files` and the record to a draft whose other files are durable, and makes it a step."""
+        files = {join(draft.files, key): data for key, data in (files | {RECORD: encode_document(record)}).items()}
+        map_parallel(lambda key: self._store.write(key, files[key]), list(files), self._store.threads)
+        self._store.sync(list(files))
+        with self.run.editing():
+            try:
+                self._store.publish(draft.folder, draft.shadow)
+            except FileNotFoundError:
+                raise StorageError(
+                    f"{self._store.path(draft.shadow)} was removed while step {draft.step} was being written into it."
+                ) from None
+        self.newest = Step(draft.step, draft.folder)
+
+    def abort(self, draft: Draft) -> None:
+        """Removes what a failed save wrote. What cannot be removed now is a leftover."""
+        try:
+            for leftover in self.run.listing(fresh=False).leftovers:
+                if draft.shadow in leftover.folders:
+                    # A successor may be using the step's folder by now, but never this shadow.
+                    superseded = not self._store.exists(self.lease.holder.key)
+                    self.run.delete(Leftover(draft.step, (draft.shadow,)) if superseded else leftover)
+        except CheckpointError as error:
+            log.warning("The unfinished step %d could not be removed: %s", draft.step, error)
+
+    def prune(self) -> None:
+        """Applies the stored policy. The deleting goes on in the background, and its failures only warn."""
+        try:
+            decision, garbage = self.run.prune()
+        except (StorageError, InsufficientDisk, OSError) as error:
+            log.warning("Pruning %s failed, and is tried again after the next save: %s", self._store.url, error)
+            return
+        for warning in decision.warnings:
+            if warning[:40] not in self._warned:  # the figures further on change from save to save
+                self._warned.add(warning[:40])
+                log.warning("%s: %s", self._store.url, warning)
+        self._janitor.take(garbage)
+
+    def rewind(self, number: int) -> None:
+        steps = self.run.listing().steps
+        if number and not self.run.find(number).resumable:
+            raise NoCheckpoint(f"Step {number} of {self._store.url} is thinned or damaged. Rewind to a whole step.")
+        # A damaged step 0 would stand in the way of starting from scratch.
+        self.set_aside([step for step in steps if step.step > number or not (number or step.resumable)], "rewind")
+
+    def set_aside(self, steps: list[Step], reason: str) -> None:
+        self.wait()
+        try:
+            self.run.set_aside(steps, reason)
+        finally:
+            self._look()
+
+    def wait(self) -> None:
+        """Until the background deleting is done."""
+        self._janitor.wait()
+
+    def close(self) -> None:
+        self.wait()
+        self.run.events.flush()
+        self.run.memory.flush()
+        self.lease.release()
+
+    def _look(self) -> None:
+        steps = self.run.listing(fresh=False).steps
+        self.newest = steps[-1] if steps else None
+
+    def _reclaim(self) -> None:
+        listing = self.run.listing()
+        self.newest = listing.steps[-1] if listing.steps else None
+        for leftover in listing.leftovers:
+            try:
+                if all(layout.TEMPORARY in folder for folder in leftover.folders):
+                    # Renamed first, so that a superseded writer that wakes up cannot publish half of it.
+                    fresh = [layout.shadow(str(leftover.step), layout.new_token()) for _ in leftover.folders]
+                    moved = map(self._store.withdraw, leftover.folders, fresh)
+                    leftover = Leftover(leftover.step, tuple(folder for folders in moved for folder in folders))
+                self.run.delete(leftover)
+            except (CheckpointError, OSError) as error:
+                log.warning("A leftover of step %d could not be removed: %s", leftover.step, error)
+        for entry in self._store.entries(""):
+            if layout.MANIFEST_DRAFT.fullmatch(entry.name):
+                with self.run.editing():
+                    self._store.delete(entry.name)
+        for reader in lease.holders(self._store, lease.READER):
+            if not reader.is_alive(self._store):
+                self._store.delete(reader.key)
+
+
+class _Janitor:
+    """Deletes folders on a thread, which runs only while there is something to delete."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._pending: dict[Leftover, None] = {}
+        self._changed = threading.Condition()
+
+    def take(self, garbage: list[Leftover]) -> None:
+        with self._changed:
+            idle = not self._pending
+            self._pending |= dict.fromkeys(garbage)
+        if idle and garbage and not try_start(self._work):
+            self._work()
+
+    def wait(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._pending)
+
+    def _work(self) -> None:
+        with self._changed:
+            leftover = next(iter(self._pending), None)
+        while leftover:
+            try:
+                self._run.delete(leftover)
+            except Exception as error:
+                log.warning("Deleting step %d failed, and a later prune finishes it: %s", leftover.step, error)
+            with self._changed:
+                del self._pending[leftover]
+                leftover = next(iter(self._pending), None)
+                self._changed.notify_all()

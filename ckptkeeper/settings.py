@@ -1,0 +1,200 @@
+"""A Keeper's settings. Keywords, config files, flags and environment variables are all parsed here."""
+
+import difflib
+import os
+import re
+import signal
+import tomllib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from ckptkeeper.memory.projection import Budget
+from ckptkeeper.preemption import DEFAULT_SIGNALS
+from ckptkeeper.retention import Best, Keep
+from ckptkeeper.units import KiB, format_size, parse_count, parse_duration, parse_size
+
+CONFIG_LIMIT = 64 * KiB
+ENVIRONMENT_PREFIX = "CKPTKEEPER_"
+
+_KEEP_RULES = [rule.name for rule in fields(Keep)]
+
+
+@dataclass(frozen=True)
+class Interval:
+    """One of the two is set."""
+
+    steps: int | None = None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    keep: Keep | None = None
+    save_every: Interval | None = None
+    host_budget: Budget = "auto"
+    device_budget: Budget = "auto"
+    memory_limit: int | None = None
+    signals: tuple[signal.Signals, ...] = DEFAULT_SIGNALS
+    grace: float | None = None
+    link_unchanged: bool = False
+    lock_timeout: float = 15.0
+    host_timeout: float = 600.0
+    step_name: str = "{}"
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> "Settings":
+        """From values as people give them. None means the default."""
+        check_keys(values, _PARSERS, "setting")
+        return cls(**{name: _PARSERS[name](value, name) for name, value in values.items() if value is not None})
+
+
+def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
+    """A TOML file's settings, checked, as keywords for `Keeper`."""
+    try:
+        with Path(file).expanduser().open("rb") as stream:
+            data = stream.read(CONFIG_LIMIT + 1)
+        if len(data) > CONFIG_LIMIT:
+            raise ValueError(f"it is larger than the limit of {format_size(CONFIG_LIMIT)}.")
+        values = _normal_keys(tomllib.loads(data.decode("utf-8-sig")))
+        check_keys(values, ["directory", *_PARSERS], "setting")
+        if not isinstance(values.get("directory", ""), str):
+            raise ValueError(f"directory={values['directory']!r} must be a path in quotes.")
+        Settings.parse({name: value for name, value in values.items() if name != "directory"})
+    except UnicodeDecodeError:
+        raise ValueError(f"{file}: it is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f'{file}: {error}. In TOML, text and sizes need straight quotes: size = "2GiB".') from None
+    except RecursionError:
+        raise ValueError(f"{file}: its values are nested too deeply.") from None
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}") from None
+    return values
+
+
+def read_environment(environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
+    """The `CKPTKEEPER_*` variables, as keywords for `Keeper`. `CKPTKEEPER_KEEP_LAST` and its kin make the policy."""
+    given = {name: value for name, value in environ.items() if name.startswith(ENVIRONMENT_PREFIX) and value.strip()}
+    names = [*(name for name in _PARSERS if name != "keep"), *(f"keep_{rule}" for rule in _KEEP_RULES)]
+    check_keys(given, [ENVIRONMENT_PREFIX + name.upper() for name in names], "environment variable")
+    values: dict[str, Any] = {}
+    for variable, value in given.items():
+        name = variable.removeprefix(ENVIRONMENT_PREFIX).lower()
+        (values.setdefault("keep", {}) if name.startswith("keep_") else values)[name.removeprefix("keep_")] = value
+    try:
+        Settings.parse(values)
+    except ValueError as error:
+        raise ValueError(f"In the {ENVIRONMENT_PREFIX}* environment variables: {error}") from None
+    return values
+
+
+def check_keys(given: Iterable[str], known: Collection[str], what: str) -> None:
+    for key in given:
+        if key in known:
+            continue
+        if what == "setting" and key.removeprefix("keep_") in _KEEP_RULES:
+            hint = f"It is a retention rule: put `{key.removeprefix('keep_')}` under [keep]."
+        elif what != "setting" and key in ("directory", *_PARSERS):
+            hint = "It is a setting: move it above the first [table]."
+        elif nearest := difflib.get_close_matches(key, known, n=1, cutoff=0.5):
+            hint = f"Did you mean {nearest[0]!r}?"
+        else:
+            hint = f"The choices are {', '.join(known)}."
+        raise ValueError(f"unknown {what} {key!r}. {hint}")
+
+
+def parse_keep(value: Any, setting: str = "keep") -> Keep:
+    """From a Keep, or from a table of rules. A Best may be a table, or text like `loss` and `accuracy:max:3`."""
+    if isinstance(value, Keep):
+        return value
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{setting}={value!r} must be a policy: Keep(last=2) in Python, a [keep] table in a file.")
+    check_keys(value, _KEEP_RULES, "retention rule")
+    lists = {
+        "best": [_best(rule) for rule in _listed(value.get("best"))],
+        "archive_items": _listed(value.get("archive_items")),
+    }
+    return Keep(**{**value, **lists})
+
+
+def parse_budget(value: Any, setting: str) -> Budget:
+    return "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse_size(value, setting)
+
+
+def _best(value: Any) -> Best:
+    if isinstance(value, str):
+        match = re.fullmatch(r"(?s)(?P<metric>.+?)(?::(?P<mode>min|max))?(?::(?P<n>[0-9]+))?", value, re.IGNORECASE)
+        value = {key: part for key, part in match.groupdict().items() if part} if match else {}
+    if not isinstance(value, Mapping):
+        return value
+    check_keys(value, ["metric", "n", "mode"], "key of `best`")
+    return Best(value.get("metric", ""), value.get("n", 1), str(value.get("mode", "min")).strip().lower())  # type: ignore[arg-type]
+
+
+def _interval(value: Any, setting: str) -> Interval:
+    """A bare number counts steps."""
+    if isinstance(value, int | float) or hasattr(value, "__index__") or re.fullmatch(r"[-+\d\s._,e]*", str(value)):
+        return Interval(steps=parse_count(value, setting))
+    try:
+        if seconds := parse_duration(value, setting):
+            return Interval(seconds=seconds)
+    except ValueError:
+        pass
+    raise ValueError(f"{setting}={value!r} must be a number of steps, or a duration like '15m' or '1h30m'.")
+
+
+def _signals(value: Any, setting: str) -> tuple[signal.Signals, ...]:
+    known = {name: one for name, one in signal.Signals.__members__.items() if name not in ("SIGKILL", "SIGSTOP")}
+    known |= {str(int(one)): one for one in known.values()}
+    names = [str(one).strip().upper() for one in _listed(value)]
+    names = [name if name.isdecimal() else "SIG" + name.removeprefix("SIG") for name in names]
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"{setting}: {unknown[0]!r} is not a signal that can be caught, like 'SIGTERM' or 'SIGUSR1'.")
+    return tuple(dict.fromkeys(known[name] for name in names))
+
+
+def _switch(value: Any, setting: str) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f"{setting}={value!r} must be true or false.")
+    return text in ("true", "yes", "on", "1")
+
+
+def _step_name(value: Any, setting: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"([^{}/\x00]+_)?\{(:0[0-9]{1,2}d?)?\}", value):
+        raise ValueError(f"{setting}={value!r} must be like '{{}}', '{{:08}}' or 'checkpoint_{{}}'.")
+    return value
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return [] if value is None else list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+
+
+def _normal_keys(value: Any) -> Any:
+    """`Host-Budget` is `host_budget`."""
+    if isinstance(value, list):
+        return [_normal_keys(one) for one in value]
+    if not isinstance(value, dict):
+        return value
+    table = {re.sub(r"[-\s]", "_", key.strip().lower()): _normal_keys(one) for key, one in value.items()}
+    if len(table) < len(value):
+        raise ValueError(f"one of the keys {', '.join(map(repr, value))} is given twice, in two spellings.")
+    return table
+
+
+_PARSERS: dict[str, Callable[[Any, str], Any]] = {
+    "keep": parse_keep,
+    "save_every": _interval,
+    "host_budget": parse_budget,
+    "device_budget": parse_budget,
+    "memory_limit": parse_size,
+    "signals": _signals,
+    "grace": parse_duration,
+    "link_unchanged": _switch,
+    "lock_timeout": parse_duration,
+    "host_timeout": parse_duration,
+    "step_name": _step_name,
+}
