@@ -1,0 +1,67 @@
+"""JAX training checkpoints that fit in memory, survive preemption and open in stock Orbax."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ckptkeeper.errors import (
+    CheckpointError,
+    DamagedCheckpoint,
+    InsufficientDisk,
+    InsufficientMemory,
+    NewerFormat,
+    NoCheckpoint,
+    Preempted,
+    RunLocked,
+    StateMismatch,
+    StepExists,
+    StorageError,
+)
+from ckptkeeper.preemption import worker_init_fn
+from ckptkeeper.retention import Best, Keep
+
+if TYPE_CHECKING:
+    from ckptkeeper.engine.items import Items
+    from ckptkeeper.keeper import Keeper
+    from ckptkeeper.loading import load
+    from ckptkeeper.reports import SaveHandle, SaveReport
+
+__all__ = [
+    "Best",
+    "CheckpointError",
+    "DamagedCheckpoint",
+    "InsufficientDisk",
+    "InsufficientMemory",
+    "Items",
+    "Keep",
+    "Keeper",
+    "NewerFormat",
+    "NoCheckpoint",
+    "Preempted",
+    "RunLocked",
+    "SaveHandle",
+    "SaveReport",
+    "StateMismatch",
+    "StepExists",
+    "StorageError",
+    "load",
+    "worker_init_fn",
+]
+
+# These import JAX, which the command line and data workers must not wait for.
+_LAZY = {
+    "Items": "engine.items",
+    "Keeper": "keeper",
+    "SaveHandle": "reports",
+    "SaveReport": "reports",
+    "load": "loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

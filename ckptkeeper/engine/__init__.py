@@ -1,0 +1,1 @@
+"""Moving arrays between JAX and chunk files, inside a memory budget."""

@@ -1,0 +1,63 @@
+"""Putting together what the processes wrote: the step's table of contents and its other metadata."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ckptkeeper.format import chunks, orbax_files
+from ckptkeeper.format.checksums import crc32c
+from ckptkeeper.format.contents import CONTENTS, Contents, Item
+
+
+class Part(msgspec.Struct, array_like=True):
+    """What one process made durable. Arrays are numbered in the order of the step's items and leaves."""
+
+    chunks: list[tuple[int, int, int, bool]]
+    """For each: its array, its position in the grid, its checksum, and whether it holds NaN."""
+    files: dict[str, tuple[int, int]]
+    shared: list[tuple[int, str, int]]
+
+
+class Assembled(NamedTuple):
+    files: dict[str, bytes]
+    """Still to be written."""
+    contents_crc32c: int
+    item_bytes: dict[str, int]
+    nan_leaves: int
+    shared: dict[str, dict[str, int]]
+
+
+def assemble(
+    items: dict[str, Item],
+    json_files: dict[str, bytes],
+    parts: list[Part],
+    metrics: Any,
+    custom_metadata: Mapping[str, Any],
+    times: tuple[float, float],
+) -> Assembled:
+    arrays = [(name, leaf) for name, item in items.items() for leaf in item.leaves if leaf.is_array]
+    shared: dict[str, dict[str, int]] = {}
+    for part in parts:
+        for array, position, checksum, has_nan in part.chunks:
+            leaf = arrays[array][1]
+            leaf.checksums[position] = checksum
+            leaf.has_nan |= has_nan
+        for array, identity, size in part.shared:
+            shared.setdefault(arrays[array][0], {})[identity] = size
+    written = [(array, position) for part in parts for array, position, _, _ in part.chunks]
+    if not len(written) == len(set(written)) == sum(len(leaf.checksums) for _, leaf in arrays):
+        raise AssertionError("The processes did not write each chunk exactly once.")
+
+    files = json_files | orbax_files.step_files(items, metrics, custom_metadata, *times)
+    listed = {key: (len(data), crc32c(data)) for key, data in files.items()}
+    listed |= {key: entry for part in parts for key, entry in part.files.items()}
+    files[CONTENTS] = msgspec.json.encode(Contents(items, listed))
+
+    sizes = dict.fromkeys(items, 0)
+    for key, (size, _) in listed.items():
+        if (item := key.partition("/")[0]) in sizes:
+            sizes[item] += size
+    for item, leaf in arrays:
+        sizes[item] += len(leaf.checksums) * chunks.file_size(leaf.chunk, chunks.dtype_named(leaf.dtype))
+    return Assembled(files, crc32c(files[CONTENTS]), sizes, sum(leaf.has_nan for _, leaf in arrays), shared)

@@ -1,0 +1,107 @@
+"""What the engine asks of devices: where their memory is, how much is spare, and bit-exact cuts and transfers."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import jax
+import jax.experimental
+import numpy as np
+from jax import lax
+from jax.sharding import Sharding, SingleDeviceSharding
+
+from ckptkeeper.format import chunks, grid
+
+Device = Any
+
+enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+
+
+def is_accelerator(device: Device) -> bool:
+    return device.platform != "cpu"
+
+
+def memory_stats(device: Device) -> Mapping[str, int] | None:
+    return device.memory_stats()
+
+
+def default_device() -> Device:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+
+def local(sharding: Sharding | None) -> list[Device]:
+    return list(sharding.addressable_devices) if sharding else [default_device()]
+
+
+def in_host_memory(sharding: Sharding) -> bool:
+    """True on the CPU backend, and for arrays offloaded from an accelerator."""
+    device: Device = next(iter(sharding.device_set))
+    return not is_accelerator(device) or (device.platform != "cpu" and "host" in (sharding.memory_kind or ""))
+
+
+def host_bytes(sharding: Sharding | None, shape: grid.Shape, dtype: np.dtype) -> int:
+    """What an array with this sharding takes in this process's host memory."""
+    sharding = sharding or SingleDeviceSharding(default_device())
+    if not in_host_memory(sharding):
+        return 0
+    return math.prod(sharding.shard_shape(shape)) * dtype.itemsize * len(sharding.addressable_devices)
+
+
+def bits_dtype(dtype: np.dtype) -> np.dtype:
+    """XLA may widen a small float just to move it, which is slow and rewrites NaNs. An integer is left alone."""
+    return np.dtype(f"uint{8 * dtype.itemsize}") if chunks.is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+@contextmanager
+def moving(dtype: np.dtype) -> Iterator[None]:
+    """Lets this thread transfer arrays of `dtype`, whatever guards and precision the program has set."""
+    with ExitStack() as stack:
+        stack.enter_context(jax.transfer_guard("allow"))
+        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            stack.enter_context(enable_x64(True))
+        yield
+
+
+def corner(area: grid.Region) -> np.ndarray:
+    """Offsets are an argument, not a constant, so that all chunks of one shape share a compilation."""
+    return np.array(grid.origin(area), np.uint32)
+
+
+def slice_bits(array: jax.Array, start: jax.Array, size: grid.Shape) -> jax.Array:
+    bits = bits_dtype(array.dtype)
+    return lax.dynamic_slice(array if bits == array.dtype else array.view(bits), list(start), size)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _cut(array: jax.Array, start: jax.Array, size: grid.Shape) -> jax.Array:
+    return jax.numpy.copy(slice_bits(array, start, size))  # without the copy, jit may hand back a whole input as it is
+
+
+def cut(array: jax.Array, area: grid.Region) -> jax.Array:
+    """A copy of part of a single-device array, on the same device, as `bits_dtype`."""
+    with moving(array.dtype):
+        return _cut(array, corner(area), grid.extent(area))
+
+
+def fetch(array: jax.Array, out: np.ndarray) -> None:
+    """Copies a chunk-sized array into `out`, by way of pinned memory where there is some."""
+    (device,) = array.devices()
+    with moving(array.dtype):
+        # `np.asarray` caches its result on the array, so it only ever sees a throwaway.
+        if _has_pinned_memory(device):
+            bounce = jax.device_put(array, SingleDeviceSharding(device, memory_kind="pinned_host"))
+        else:
+            bounce = cut(array, grid.whole(array.shape))
+        np.copyto(out, np.asarray(bounce).view(out.dtype))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+
+
+@functools.cache
+def _has_pinned_memory(device: Device) -> bool:
+    return any(memory.kind == "pinned_host" for memory in device.addressable_memories())

@@ -1,0 +1,186 @@
+"""Streaming stored chunks into their arrays."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import SingleDeviceSharding
+
+from ckptkeeper.engine import blocks, devices, shardings
+from ckptkeeper.engine.matching import Wanted
+from ckptkeeper.format import chunks, grid
+from ckptkeeper.format.reading import Checkpoint
+from ckptkeeper.memory.projection import Demand
+from ckptkeeper.threads import map_parallel
+from ckptkeeper.units import MiB
+
+_SMALL = 2 * MiB
+
+_Shards = list[tuple[grid.Region, Any]]
+
+
+def demand(checkpoint: Checkpoint, arrays: list[Wanted], in_place: bool) -> Demand:
+    on_accelerator = any(wanted.sharding and not devices.in_host_memory(wanted.sharding) for wanted in arrays)
+    largest = max((chunks.file_size(w.leaf.chunk, chunks.dtype_named(w.leaf.dtype)) for w in arrays), default=1)
+    return Demand(
+        bytes=sum(wanted.leaf.nbytes for wanted in arrays),
+        leaves=len(arrays),
+        resident=sum(_resident(wanted, in_place) for wanted in arrays),
+        chunk_copies=checkpoint.chunk_copies + 2 * on_accelerator,
+        fixed_chunk=largest,
+        cold_accelerator=on_accelerator,
+    )
+
+
+def device_shortfall(arrays: list[Wanted]) -> tuple[devices.Device, int, int] | None:
+    """An accelerator that cannot hold its shards, with the bytes that they need and the bytes that it has free."""
+    needs: dict[devices.Device, int] = {}
+    for wanted in arrays:
+        if wanted.sharding and not devices.in_host_memory(wanted.sharding):
+            size = math.prod(wanted.sharding.shard_shape(wanted.leaf.shape)) * wanted.dtype.itemsize
+            for device in wanted.sharding.addressable_devices:
+                needs[device] = needs.get(device, 0) + size
+    for device, need in needs.items():
+        stats = devices.memory_stats(device) or {}
+        if "bytes_limit" in stats and need > (free := stats["bytes_limit"] - stats.get("bytes_in_use", 0)):
+            return device, need, free
+    return None
+
+
+def free_targets(arrays: list[Wanted]) -> None:
+    """Deletes the target's JAX arrays, which the restored ones replace."""
+    for wanted in arrays:
+        if (
+            wanted.slot
+            and wanted.slot.kind == "jax"
+            and (old := wanted.slot.value()) is not None
+            and not old.is_deleted()
+        ):
+            old.delete()
+
+
+def read_arrays(
+    checkpoint: Checkpoint, arrays: list[Wanted], threads: int, in_place: bool, progress: Callable[[int], object]
+) -> None:
+    """Sets the result of each. A process reads only the chunks that its own shards overlap, each once."""
+    large = [wanted for wanted in arrays if wanted.leaf.nbytes > _SMALL]
+    small = [wanted for wanted in arrays if wanted.leaf.nbytes <= _SMALL]
+    (shards,) = map_parallel(lambda _: _large_shards(large, in_place), [None], 1)  # outside the caller's mesh
+    buffer = chunks.ThreadBuffer()
+
+    def read(wanted: Wanted, cell: grid.Shape, needing: _Shards) -> None:
+        leaf = wanted.leaf
+        area = grid.region(cell, leaf.shape, leaf.chunk)
+        values = checkpoint.read_chunk(wanted.item, leaf, cell, buffer)
+        for shard, block in needing:
+            common = grid.overlap(area, shard)
+            block.put(grid.within(common, shard), grid.view(values, grid.within(common, area)))
+        progress(math.prod(grid.extent(area)) * values.itemsize)
+
+    def read_small(wanted: Wanted) -> None:
+        own = _numpy_shards(wanted, in_place) or [
+            (area, blocks.SmallBlock(grid.extent(area), wanted.dtype, device))
+            for device, area in _areas(wanted).items()
+        ]
+        for cell, needing in _cells(wanted, own).items():
+            read(wanted, cell, needing)
+        _finish(wanted, own)
+
+    tasks = [functools.partial(read, w, *entry) for w in large for entry in _cells(w, shards[w]).items()]
+    map_parallel(lambda task: task(), tasks + [functools.partial(read_small, wanted) for wanted in small], threads)
+    map_parallel(lambda wanted: _finish(wanted, shards[wanted]), large, 1)
+
+
+def _large_shards(arrays: list[Wanted], in_place: bool) -> dict[Wanted, _Shards]:
+    shards = {wanted: _numpy_shards(wanted, in_place) for wanted in arrays}
+    by_device: dict[devices.Device, list[tuple[Wanted, grid.Region]]] = {}
+    for wanted in arrays:
+        for device, area in _areas(wanted).items():
+            by_device.setdefault(device, []).append((wanted, area))
+    for device, parts in by_device.items():
+        made = blocks.large_blocks([(grid.extent(area), wanted.dtype) for wanted, area in parts], device)
+        for (wanted, area), block in zip(parts, made, strict=True):
+            shards[wanted].append((area, block))
+    return shards
+
+
+def _numpy_shards(wanted: Wanted, in_place: bool) -> _Shards:
+    if wanted.form == "jax":
+        return []
+    given = _reusable(wanted) if in_place else None
+    array = np.empty(wanted.leaf.shape, wanted.dtype) if given is None else given
+    return [(grid.whole(array.shape), blocks.NumpyBlock(array))]
+
+
+def _areas(wanted: Wanted) -> dict[devices.Device, grid.Region]:
+    if wanted.sharding is None:
+        return {}
+    local = wanted.sharding.addressable_devices
+    return {
+        device: area for device, area in shardings.areas(wanted.sharding, wanted.leaf.shape).items() if device in local
+    }
+
+
+def _cells(wanted: Wanted, shards: _Shards) -> dict[grid.Shape, _Shards]:
+    needing: dict[grid.Shape, _Shards] = {}
+    for shard in shards:
+        for cell in grid.cells(shard[0], wanted.leaf.chunk):
+            needing.setdefault(cell, []).append(shard)
+    return needing
+
+
+def _finish(wanted: Wanted, shards: _Shards) -> None:
+    parts = [block.finish() for _, block in shards]
+    leaf, sharding, value = wanted.leaf, wanted.sharding, parts[0]
+    if sharding is None:
+        wanted.result = (
+            value.item() if wanted.form == "scalar" else value[()] if wanted.form == "numpy_scalar" else value
+        )
+        return
+    with devices.moving(wanted.dtype):
+        if wanted.committed:
+            value = jax.make_array_from_single_device_arrays(
+                leaf.shape, sharding, [_as_shard(p, wanted) for p in parts]
+            )
+        if (leaf.weak_type or leaf.kind == "scalar") and leaf.dtype != "bool":
+            value = _weakened(value, wanted.committed)
+        wanted.result = jax.random.wrap_key_data(value, impl=wanted.key_impl) if wanted.key_impl else value
+
+
+def _as_shard(part: jax.Array, wanted: Wanted) -> jax.Array:
+    assert wanted.sharding
+    if part.sharding.memory_kind != wanted.sharding.memory_kind:
+        part = jax.device_put(part, SingleDeviceSharding(*part.devices(), memory_kind=wanted.sharding.memory_kind))
+    shape = wanted.sharding.shard_shape(wanted.leaf.shape)  # `pmap` drops the mapped axis from its shards
+    return part if part.shape == shape else part.reshape(shape)
+
+
+def _weakened(value: jax.Array, committed: bool) -> jax.Array:
+    """Without its weak type, a learning rate would promote bfloat16 to float32."""
+    zero = np.zeros((), value.dtype).item()
+    if jnp.result_type(zero) != value.dtype:  # only the default dtypes are ever weak
+        return value
+    placed: dict[str, Any] = {"out_shardings": value.sharding} if committed else {}
+    return jax.jit(_weaken, static_argnums=1, **placed)(value, zero)
+
+
+def _weaken(value: jax.Array, zero: complex) -> jax.Array:
+    return jax.lax.full_like(zero, zero, shape=value.shape).at[...].set(value)  # an update keeps its operand's type
+
+
+def _reusable(wanted: Wanted) -> np.ndarray | None:
+    given = wanted.slot.value() if wanted.slot and wanted.slot.kind == wanted.form == "numpy" else None
+    # A broadcast view has a stride of zero: its elements share their memory.
+    fits = given is not None and given.flags.writeable and given.dtype == wanted.dtype and 0 not in given.strides
+    return given if fits else None
+
+
+def _resident(wanted: Wanted, in_place: bool) -> int:
+    if wanted.sharding:
+        return devices.host_bytes(wanted.sharding, wanted.leaf.shape, wanted.dtype)
+    given = _reusable(wanted) if in_place else None
+    return math.prod(wanted.leaf.shape) * wanted.dtype.itemsize if given is None else 0

@@ -1,0 +1,149 @@
+"""A state taken apart into items and leaves, or refused before anything is written."""
+
+import functools
+import json
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ckptkeeper.engine import devices, shardings, tree
+from ckptkeeper.engine.items import Files, Json, Tree, classify
+from ckptkeeper.errors import StateMismatch
+from ckptkeeper.format import chunks, names
+from ckptkeeper.format.contents import Item, Leaf, label
+from ckptkeeper.format.orbax_files import JSON_FILE
+
+_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+
+
+class Array(NamedTuple):
+    item: str
+    leaf: Leaf
+    value: Any
+    """A JAX or NumPy array, or in a preflight a ShapeDtypeStruct."""
+
+    @property
+    def sharding(self) -> jax.sharding.Sharding | None:
+        sharding = getattr(self.value, "sharding", None)
+        return sharding if shardings.is_concrete(sharding) else None
+
+    @property
+    def is_global(self) -> bool:
+        """Whether other processes hold parts of it. Otherwise each process has its own whole copy."""
+        return self.sharding is not None and not self.sharding.is_fully_addressable
+
+
+class Snapshot:
+    def __init__(self, state: Any, *, abstract: bool = False) -> None:
+        self.items: dict[str, Item] = {}
+        self.arrays: list[Array] = []
+        self.files: dict[str, bytes] = {}
+        self.writers: dict[str, Files] = {}
+        self._abstract = abstract
+        self._describe_sharding = functools.cache(shardings.describe)
+        self._problems: list[str] = []
+        try:
+            for name, item in classify(state).items():
+                self._add(name, item)
+        except RecursionError:
+            self._problems.append("it is nested too deeply, or contains itself")
+        if not self.items:
+            self._problems.append("it has no items")
+        if self._problems:
+            raise StateMismatch(bulleted("This state cannot be saved, and nothing was written:", self._problems))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.leaf.nbytes for array in self.arrays)
+
+    def unallocated_host_bytes(self) -> int:
+        """What the abstract leaves will take in host memory, once they exist."""
+        abstract = (array for array in self.arrays if isinstance(array.value, jax.ShapeDtypeStruct))
+        return sum(devices.host_bytes(a.sharding, a.leaf.shape, chunks.dtype_named(a.leaf.dtype)) for a in abstract)
+
+    def uses_accelerator(self) -> bool:
+        held = {array.sharding for array in self.arrays if array.leaf.kind == "jax"}
+        return any(devices.is_accelerator(device) for sharding in held for device in devices.local(sharding))
+
+    def _add(self, name: str, item: Tree | Json | Files) -> None:
+        if problem := names.item_problem(name):
+            self._problems.append(problem)
+        if isinstance(item, Files):
+            self.items[name], self.writers[name] = Item("files", handler=item.handler), item
+        elif isinstance(item, Json):
+            self.items[name], self.files[f"{name}/{JSON_FILE}"] = Item("json"), json.dumps(item.value).encode()
+        else:
+            leaves = []
+            for node in tree.flatten(item.value)[0]:
+                try:
+                    leaves.append(self._leaf(name, node))
+                except _Unstorable as reason:
+                    self._problems.append(f"{label(name, node.path)}: {reason}")
+            self._problems += names.leaf_problems(name, leaves)
+            self.items[name] = Item("tree", leaves)
+
+    def _leaf(self, item: str, node: tree.Node) -> Leaf:
+        value = node.value
+        leaf = Leaf(node.path, node.keys, tree.empty_kind(value) or "none")
+        if not _is_utf8(leaf.name + (value if isinstance(value, str) else "")):
+            raise _Unstorable("has text that is not valid Unicode")
+        if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+            value = self._jax_array(leaf, value)
+        elif isinstance(value, str):
+            leaf.kind, leaf.text = "text", str.__str__(value)
+            return leaf
+        elif isinstance(value, np.ma.MaskedArray):
+            raise _Unstorable("is a masked array. Save its data and its mask as two leaves")
+        elif isinstance(value, np.ndarray | np.generic):
+            leaf.kind, value = (
+                ("numpy", value) if isinstance(value, np.ndarray) else ("numpy_scalar", np.asarray(value))
+            )
+        elif dtype := next((dtype for kind, dtype in _SCALARS.items() if isinstance(value, kind)), None):
+            if isinstance(value, int) and not -(2**63) <= value < 2**63:
+                raise _Unstorable("is an integer of more than 64 bits. Put it in a JSON item")
+            leaf.kind, value = "scalar", np.asarray(value, dtype)
+        elif tree.empty_kind(value):
+            return leaf
+        else:
+            advice = (
+                "Save nnx.state(model)"
+                if "nnx" in str(type(value).__mro__)
+                else "Convert it, or register it as a pytree"
+            )
+            raise _Unstorable(f"is a {type(value).__name__}, not an array, a number or text. {advice}")
+        leaf.dtype, leaf.shape = chunks.name_of(value.dtype), tuple(value.shape)
+        if leaf.dtype not in chunks.DTYPES:
+            raise _Unstorable(f"has the dtype {value.dtype}, which Orbax cannot read. Cast it, or view it as integers")
+        self.arrays.append(Array(item, leaf, value))
+        return leaf
+
+    def _jax_array(self, leaf: Leaf, value: Any) -> Any:
+        leaf.kind = "jax"
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        if isinstance(value, jax.core.Tracer):
+            raise _Unstorable("is a tracer. Save outside jit")
+        if isinstance(value, jax.ShapeDtypeStruct):
+            if not self._abstract:
+                raise _Unstorable("is a ShapeDtypeStruct, which has no values")
+            return jax.ShapeDtypeStruct((math.prod(value.shape), 4), np.uint32) if is_key else value
+        if value.is_deleted():
+            raise _Unstorable("has been donated or deleted. Save the state that the train step returned")
+        if is_key:
+            leaf.key_impl, value = str(jax.random.key_impl(value)), jax.random.key_data(value)
+        leaf.sharding, leaf.committed = self._describe_sharding(value.sharding), value.committed
+        leaf.weak_type = value.weak_type
+        return value
+
+
+def bulleted(heading: str, problems: list[str], advice: str = "") -> str:
+    return "\n".join([heading, *(f"  - {problem}" for problem in problems), advice]).rstrip()
+
+
+class _Unstorable(Exception):
+    pass
+
+
+def _is_utf8(text: str) -> bool:
+    return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)

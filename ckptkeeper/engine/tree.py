@@ -1,0 +1,99 @@
+"""Pytrees as Orbax sees them: text key paths, with childless nodes counted as leaves."""
+
+import functools
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
+
+from ckptkeeper.format.contents import Leaf, LeafKind
+
+Path = tuple[str, ...]
+
+
+class Node(NamedTuple):
+    path: Path
+    keys: str
+    value: Any
+
+
+def flatten(tree: Any) -> tuple[list[Node], Any]:
+    """The leaves and childless nodes, and a treedef that takes a value for each."""
+    flat, treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_childless)
+    nodes = []
+    for path, value in flat:
+        keys = [_key(key) for key in path]
+        nodes.append(Node(tuple(text for text, _ in keys), "".join(kind for _, kind in keys), value))
+    return nodes, treedef
+
+
+def rebuild(entries: Iterable[tuple[Leaf, Any]]) -> Any:
+    """A tree of dicts and lists, for a restore without a target."""
+    root: dict[Any, Any] = {}
+    for leaf, value in entries:
+        parent: Any = root
+        key: Any = None
+        for text, kind in zip(leaf.path, leaf.keys, strict=True):
+            parent = parent.setdefault(key, _Sequence() if kind == "s" else _Named())
+            key = text if kind == "n" else int(text)
+        parent[key] = value
+    return _plain(root.get(None, {}))
+
+
+def empty_kind(value: Any) -> LeafKind | None:
+    """How a value that holds no state is recorded. None if it does hold some."""
+    if isinstance(value, jax.Array | np.ndarray):
+        return None
+    if _is_childless(value):
+        is_tuple = isinstance(value, tuple) and not hasattr(value, "_fields")
+        return (
+            "dict"
+            if isinstance(value, Mapping)
+            else "list"
+            if isinstance(value, list)
+            else "tuple"
+            if is_tuple
+            else "none"
+        )
+    return "none" if is_function(value) else None
+
+
+def is_function(value: Any) -> bool:
+    """Activation functions and the like are code, not state. An object that is merely callable may be state."""
+    if isinstance(value, functools.partial) and not isinstance(value, jax.tree_util.Partial):
+        return is_function(value.func)
+    if not callable(value) or not jax.tree_util.all_leaves([value]):
+        return False
+    return inspect.isroutine(inspect.unwrap(value)) or isinstance(value, type | np.ufunc | jax.numpy.ufunc)
+
+
+class _Named(dict[Any, Any]):
+    pass
+
+
+class _Sequence(dict[Any, Any]):
+    pass
+
+
+def _plain(node: Any) -> Any:
+    if isinstance(node, _Sequence):
+        return [_plain(node[index]) for index in sorted(node)]
+    return {key: _plain(child) for key, child in node.items()} if isinstance(node, _Named) else node
+
+
+def _is_childless(value: Any) -> bool:
+    level = jax.tree_util.default_registry.flatten_one_level(value)
+    return level is not None and not list(level[0])
+
+
+def _key(key: Any) -> tuple[str, str]:
+    if isinstance(key, DictKey):
+        return str(key.key), "i" if type(key.key) is int else "n"
+    if isinstance(key, GetAttrKey):
+        return key.name, "n"
+    if isinstance(key, SequenceKey | FlattenedIndexKey):
+        return str(key.idx if isinstance(key, SequenceKey) else key.key), "s"
+    return str(key), "n"

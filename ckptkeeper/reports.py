@@ -1,0 +1,71 @@
+"""What a save returns: a handle at once, and a report when it is durable."""
+
+import threading
+from dataclasses import asdict, dataclass
+
+from ckptkeeper.units import format_duration, format_size
+
+
+@dataclass(frozen=True)
+class SaveReport:
+    """The figures are this process's own."""
+
+    step: int
+    path: str
+    stall_seconds: float
+    """How long `save` held up its caller, with `waited_seconds`, but not the wait for queued train steps."""
+    waited_seconds: float
+    """How long it waited for the previous save."""
+    duration_seconds: float
+    """From the end of those waits until the step was durable."""
+    bytes_by_place: dict[str, int]
+    """How much was `linked`, copied on the `device`, copied on the `host`, or written `direct`."""
+    peak_memory_bytes: int
+    """The most that the process's resident memory rose during the save."""
+    projected_memory_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(self.bytes_by_place.values())
+
+    def scalars(self, prefix: str = "checkpoint/") -> dict[str, float]:
+        """The figures as one flat dict, as W&B and TensorBoard take them."""
+        figures = {name: value for name, value in asdict(self).items() if isinstance(value, int | float)}
+        figures |= {f"{place}_bytes": size for place, size in self.bytes_by_place.items()}
+        return {prefix + name: value for name, value in figures.items()}
+
+    def __str__(self) -> str:
+        places = ", ".join(f"{format_size(size)} {place}" for place, size in self.bytes_by_place.items() if size)
+        return (
+            f"Saved step {self.step} to {self.path}: {places or 'no arrays'}; durable in "
+            f"{format_duration(self.duration_seconds)}; stalled {format_duration(self.stall_seconds)} "
+            f"({format_duration(self.waited_seconds)} for the previous save); "
+            f"memory +{format_size(self.peak_memory_bytes)}"
+        )
+
+
+class SaveHandle:
+    def __init__(self, step: int) -> None:
+        self.step = step
+        self.unseen_error: BaseException | None = None
+        """The save's error, until it has been raised once."""
+        self._outcome: SaveReport | BaseException | None = None
+        self._finished = threading.Event()
+
+    def done(self) -> bool:
+        return self._finished.is_set()
+
+    def result(self, timeout: float | None = None) -> SaveReport:
+        """Waits until the step is durable and the policy is applied. Raises what made the save fail."""
+        if not self._finished.wait(timeout):
+            raise TimeoutError(f"Step {self.step} is still being saved after {timeout} s.")
+        if isinstance(self._outcome, SaveReport):
+            return self._outcome
+        assert self._outcome
+        self.unseen_error = None
+        raise self._outcome
+
+    def finish(self, outcome: SaveReport | BaseException) -> None:
+        self._outcome = outcome
+        self.unseen_error = outcome if isinstance(outcome, BaseException) else None
+        self._finished.set()
