@@ -55,6 +55,9 @@ class Items(Mapping[str, Any]):
 @dataclass(frozen=True)
 class Tree:
     value: Any
+    handler: str | None = None
+    """The name of the Orbax handler that stock Orbax should read it with."""
+    custom_metadata: Any = None
 
 
 @dataclass(frozen=True)

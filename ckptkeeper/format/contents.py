@@ -58,7 +58,8 @@ class Item(msgspec.Struct, omit_defaults=True):
     kind: Literal["tree", "json", "files"]
     leaves: list[Leaf] = []
     handler: str | None = None
-    """For files that an Orbax handler wrote, its name."""
+    """The name of the Orbax handler that reads it, if that is not the usual one for its kind."""
+    custom_metadata: Any = None
 
 
 class Contents(msgspec.Struct):

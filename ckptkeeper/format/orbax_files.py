@@ -49,7 +49,7 @@ def step_files(
     """Every metadata file of a step, by its path in the step."""
     handlers = {name: item.handler or HANDLERS.get(item.kind) for name, item in items.items()}
     files = {f"{name}/{MARKER}": b"" for name in items}
-    if metrics:
+    if metrics != {}:
         handlers[METRICS_ITEM] = HANDLERS["json"]
         files |= {METRICS_FILE: json.dumps(metrics).encode(), f"{METRICS_ITEM}/{MARKER}": b""}
     files[STEP_METADATA] = (
@@ -67,7 +67,7 @@ def step_files(
     )
     for name, item in items.items():
         if item.kind == "tree":
-            files |= {f"{name}/{file}": data for file, data in _tree_files(item.leaves).items()}
+            files |= {f"{name}/{file}": data for file, data in _tree_files(item).items()}
             files |= {f"{array_folder(name, leaf)}/zarr.json": _zarr(leaf) for leaf in item.leaves if leaf.is_array}
     return files
 
@@ -76,13 +76,14 @@ def sharding_name(leaf: Leaf) -> str:
     return base64.urlsafe_b64encode(leaf.name.encode()).decode()
 
 
-def _tree_files(leaves: list[Leaf]) -> dict[str, bytes]:
+def _tree_files(item: Item) -> dict[str, bytes]:
+    leaves = item.leaves
     tree = {
         "tree_metadata": {str(leaf.path): _tree_entry(leaf) for leaf in leaves},
         "use_ocdbt": False,
         "use_zarr3": True,
         "store_array_data_equal_to_fill_value": True,  # makes a missing chunk an error, not zeros
-        "custom_metadata": None,
+        "custom_metadata": item.custom_metadata,
     }
     files = {TREE_METADATA: _encode(tree)}
     if shardings := {sharding_name(leaf): _encode(leaf.sharding).decode() for leaf in leaves if leaf.sharding}:
