@@ -23,6 +23,9 @@ class Block(Protocol):
     def put(self, area: grid.Region, values: np.ndarray) -> None:
         """Copies `values`, cast to the block's dtype. Threads may put disjoint areas at once."""
 
+    def window(self, area: grid.Region) -> np.ndarray | None:
+        """The block's own memory for `area`, where writing to it is as good as `put`."""
+
     def finish(self) -> jax.Array | np.ndarray: ...
 
 
@@ -32,6 +35,9 @@ class NumpyBlock:
 
     def put(self, area: grid.Region, values: np.ndarray) -> None:
         mapped.write(self._array, area, values)
+
+    def window(self, area: grid.Region) -> np.ndarray | None:
+        return None if mapped.is_mapped(self._array) else grid.view(self._array, area)
 
     def finish(self) -> np.ndarray:
         return self._array
@@ -47,7 +53,10 @@ class SmallBlock:
         self._array, self._device = memory[start : start - 16].view(dtype).reshape(shape), device
 
     def put(self, area: grid.Region, values: np.ndarray) -> None:
-        np.copyto(grid.view(self._array, area), values, casting="unsafe")
+        np.copyto(self.window(area), values, casting="unsafe")
+
+    def window(self, area: grid.Region) -> np.ndarray:
+        return grid.view(self._array, area)
 
     def finish(self) -> jax.Array:
         with devices.moving(self._array.dtype), jax.default_device(self._device):
@@ -67,7 +76,10 @@ class FilledBlock:
         self._view = memory.view(array.dtype).reshape(array.shape)
 
     def put(self, area: grid.Region, values: np.ndarray) -> None:
-        np.copyto(grid.view(self._view, area), values, casting="unsafe")
+        np.copyto(self.window(area), values, casting="unsafe")
+
+    def window(self, area: grid.Region) -> np.ndarray:
+        return grid.view(self._view, area)
 
     def finish(self) -> jax.Array:
         return self._array
@@ -92,6 +104,9 @@ class UpdatedBlock:
                     before = jnp.zeros(self._shape, bits) if self._bits is None else self._bits
                     start = devices.corner(area) + devices.corner(part)
                     self._bits = _update(before, piece, start).block_until_ready()
+
+    def window(self, area: grid.Region) -> None:
+        return None
 
     def finish(self) -> jax.Array:
         bits, self._bits = self._bits, None
