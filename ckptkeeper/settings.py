@@ -18,7 +18,10 @@ from ckptkeeper.units import KiB, format_size, parse_count, parse_duration, pars
 CONFIG_LIMIT = 64 * KiB
 ENVIRONMENT_PREFIX = "CKPTKEEPER_"
 
-_KEEP_RULES = [rule.name for rule in fields(Keep)]
+KEEP_RULES = [rule.name for rule in fields(Keep)]
+
+# Whoever types `max_bytes = 500` means gigabytes, and taking it for bytes would delete nearly every step.
+_BARE_NUMBERS = {"max_bytes": (4 * KiB, "GB"), "within": (100, "h")}
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
 def read_environment(environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
     """The `CKPTKEEPER_*` variables, as keywords for `Keeper`. `CKPTKEEPER_KEEP_LAST` and its kin make the policy."""
     given = {name: value for name, value in environ.items() if name.startswith(ENVIRONMENT_PREFIX) and value.strip()}
-    names = [*(name for name in _PARSERS if name != "keep"), *(f"keep_{rule}" for rule in _KEEP_RULES)]
+    names = [*(name for name in _PARSERS if name != "keep"), *(f"keep_{rule}" for rule in KEEP_RULES)]
     check_keys(given, [ENVIRONMENT_PREFIX + name.upper() for name in names], "environment variable")
     values: dict[str, Any] = {}
     for variable, value in given.items():
@@ -93,7 +96,7 @@ def check_keys(given: Iterable[str], known: Collection[str], what: str) -> None:
     for key in given:
         if key in known:
             continue
-        if what == "setting" and key.removeprefix("keep_") in _KEEP_RULES:
+        if what == "setting" and key.removeprefix("keep_") in KEEP_RULES:
             hint = f"It is a retention rule: put `{key.removeprefix('keep_')}` under [keep]."
         elif what != "setting" and key in ("directory", *_PARSERS):
             hint = "It is a setting: move it above the first [table]."
@@ -110,7 +113,10 @@ def parse_keep(value: Any, setting: str = "keep") -> Keep:
         return value
     if not isinstance(value, Mapping):
         raise ValueError(f"{setting}={value!r} must be a policy: Keep(last=2) in Python, a [keep] table in a file.")
-    check_keys(value, _KEEP_RULES, "retention rule")
+    check_keys(value, KEEP_RULES, "retention rule")
+    for rule, (least, example) in _BARE_NUMBERS.items():
+        if re.fullmatch(r"[0-9]*\.?[0-9]+", bare := str(value.get(rule)).strip()) and float(bare) < least:
+            raise ValueError(f"{rule}={value[rule]!r} needs a unit, as in '{bare}{example}'.")
     lists = {
         "best": [_best(rule) for rule in _listed(value.get("best"))],
         "archive_items": _listed(value.get("archive_items")),
@@ -147,7 +153,7 @@ def _interval(value: Any, setting: str) -> Interval:
 def _signals(value: Any, setting: str) -> tuple[signal.Signals, ...]:
     known = {name: one for name, one in signal.Signals.__members__.items() if name not in ("SIGKILL", "SIGSTOP")}
     known |= {str(int(one)): one for one in known.values()}
-    names = [str(one).strip().upper() for one in _listed(value)]
+    names = [str(one).strip().upper() for one in _listed(value) if str(one).lower() != "none"]
     names = [name if name.isdecimal() else "SIG" + name.removeprefix("SIG") for name in names]
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"{setting}: {unknown[0]!r} is not a signal that can be caught, like 'SIGTERM' or 'SIGUSR1'.")
@@ -198,3 +204,4 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "host_timeout": parse_duration,
     "step_name": _step_name,
 }
+SETTINGS = list(_PARSERS)

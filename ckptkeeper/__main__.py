@@ -1,0 +1,5 @@
+import sys
+
+from ckptkeeper.cli import main
+
+sys.exit(main())

@@ -1,0 +1,199 @@
+"""`prune`: show the plan, ask, and carry out no more than was shown."""
+
+import sys
+from argparse import Namespace
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckptkeeper.cli import output
+from ckptkeeper.cli.finding import find_runs, resolve
+from ckptkeeper.cli.options import default_path, read_options, read_rules, require_metrics
+from ckptkeeper.cli.output import count
+from ckptkeeper.cli.status import Status, report_error
+from ckptkeeper.cli.step_table import print_steps
+from ckptkeeper.cli.survey import Survey
+from ckptkeeper.errors import CheckpointError
+from ckptkeeper.retention import Keep, decide
+from ckptkeeper.run.catalog import Leftover
+from ckptkeeper.run.run import Aside, Run
+from ckptkeeper.units import format_size
+
+
+@dataclass
+class _Done:
+    dropped: list[int] = field(default_factory=list)
+    thinned: list[int] = field(default_factory=list)
+    freed_bytes: int = 0
+    policy_stored: bool = False
+
+
+class _Plan:
+    def __init__(self, run: Run, rules: Keep | None, arguments: Namespace) -> None:
+        self.survey = survey = Survey(run, rules)
+        self._rules = rules
+        self.changes = survey.decision.changes
+        self.leftovers = [left for left in survey.leftovers if not left.held]
+        self.aside: dict[Aside, int] = {x: size for x, size in survey.aside.items() if x.deletable and arguments.aside}
+        self.stores = arguments.store and survey.managed and rules != survey.stored_policy
+        self.bytes = survey.reclaimable_bytes + sum(self.aside.values())
+        self.has_work = bool(self.changes or self.leftovers or self.aside or self.stores)
+        self.done = _Done()
+
+    @property
+    def needs_adoption(self) -> bool:
+        """It was given rules, and has only steps that they cannot touch."""
+        return bool(self._rules and self.survey.steps) and len(self.survey.foreign) == len(self.survey.steps)
+
+    def show(self, unfolded: bool) -> None:
+        survey = self.survey
+        output.say(survey.url, "bold")
+        source = "to be stored" if self.stores else "stored" if survey.policy == survey.stored_policy else "this once"
+        output.say(f"Policy ({source}): {survey.policy}" if survey.policy else _NO_POLICY)
+        if self.changes:
+            print_steps(survey, plan=True, unfolded=unfolded)
+        for left in survey.leftovers:
+            fate = f"Leave the leftover {left.folders[0]}: {left.held}" if left.held else None
+            output.say(fate or f"Delete the leftover {left.folders[0]} ({format_size(left.bytes)})")
+        for aside, size in self.aside.items():
+            output.say(f"Delete step {aside.step}, set aside by a {aside.reason} ({format_size(size)})")
+        if not self.aside and survey.reclaimable_aside_bytes:
+            output.say(f"Steps set aside take {format_size(survey.reclaimable_aside_bytes)}: --aside deletes them.")
+        for warning in self._warnings():
+            output.say(warning, "red")
+        if survey.foreign:
+            gain = survey.once_adopted(survey.foreign).freed_bytes - survey.decision.freed_bytes
+            aim = f"To let this policy free {format_size(gain)} there" if gain > 0 else "To change that"
+            output.suggest(
+                f"{count(len(survey.foreign), 'step')} came from stock Orbax or another run, and only a run's own "
+                f"steps are pruned. {aim}, adopt them first:",
+                "adopt",
+                survey.url,
+            )
+        output.say()
+
+    def carry_out(self) -> Status:
+        """Goes on after a folder that cannot be deleted, as the others still make room."""
+        run, done, status = self.survey.run, self.done, Status.OK
+        garbage: list[Leftover] = []
+        if self.changes or any(not left.by_orbax for left in self.leftovers):
+            decision, garbage = run.prune(self._rules, only={verdict.step.folder for verdict in self.changes})
+            done.dropped = [verdict.step.step for verdict in decision.changes if verdict.action == "drop"]
+            done.thinned = [verdict.step.step for verdict in decision.changes if verdict.action == "thin"]
+            done.freed_bytes = decision.freed_bytes
+        stock = [x for x in self.leftovers if x.by_orbax and not self.survey.orbax_leftover(x.folders[0]).held]
+        sizes = {left.folders: left.bytes for left in self.leftovers}
+        for leftover in [*garbage, *(Leftover(0, left.folders) for left in stock)]:
+            try:
+                run.delete(leftover)
+                done.freed_bytes += sizes.get(leftover.folders, 0)
+            except CheckpointError as error:
+                status = report_error(error)
+        for aside in filter(self.aside.__contains__, run.aside()):  # read again, for a pin made since
+            run.delete_aside(aside)
+            done.freed_bytes += self.aside[aside]
+        if self.stores:  # last, as a full disk has room only now
+            run.store_policy(self._rules)
+            done.policy_stored = True
+        return status
+
+    def to_json(self) -> dict[str, Any]:
+        plan = {"warnings": self._warnings(), "planned_bytes": self.bytes, "needs_adoption": self.needs_adoption}
+        return {**self.survey.to_json(), **plan, **vars(self.done)}
+
+    def _warnings(self) -> list[str]:
+        survey, warnings = self.survey, list(self.survey.decision.warnings)
+        if self._rules and survey.stored_policy:
+            kept = {v.step.folder for v in decide(survey.steps, survey.stored_policy).verdicts if v.action == "keep"}
+            if lost := sum(verdict.step.folder in kept for verdict in self.changes):
+                warnings.append(f"The stored policy ({survey.stored_policy}) would keep {lost:,} of those that go.")
+        return warnings
+
+
+_NO_POLICY = "No policy is stored, so every step stays. Give a rule, such as --keep-last 2."
+
+
+def main(arguments: Namespace) -> Status:
+    config = read_options(arguments)
+    rules = read_rules(arguments, config)
+    if arguments.store and not rules:
+        raise ValueError("--store needs rules to store, such as --keep-last 2.")
+    plans, status = [], Status.OK
+    for run in _runs(arguments.paths or [default_path(config)], rules, arguments):
+        try:
+            plans.append(_Plan(run, rules, arguments))
+        except CheckpointError as error:
+            status = max(status, report_error(error))
+    if not plans:
+        return status
+    for plan in plans:
+        if plan.changes:
+            require_metrics(rules, plan.survey.steps, plan.survey.url)
+    for plan in () if arguments.json else plans:
+        plan.show(arguments.all)
+
+    work = [plan for plan in plans if plan.has_work]
+    if not arguments.json:
+        output.say(_describe(work) + " This was a dry run." * bool(work and arguments.dry_run), "bold")
+    applied = bool(work) and not arguments.dry_run and _approved(arguments)
+    for plan in work if applied else ():
+        try:
+            status = max(status, plan.carry_out())
+        except CheckpointError as error:
+            status = max(status, report_error(error))
+    if not arguments.dry_run and ((work and not applied) or any(plan.needs_adoption for plan in plans)):
+        status = max(status, Status.NO)
+
+    freed = sum(plan.done.freed_bytes for plan in plans)
+    if arguments.json:
+        totals = {"planned_bytes": sum(plan.bytes for plan in plans), "freed_bytes": freed}
+        output.print_json({"applied": applied, **totals, "runs": [plan.to_json() for plan in plans]})
+    elif applied:
+        _print_outcome(work, freed, status)
+    return status
+
+
+def _runs(paths: list[str], rules: Keep | None, arguments: Namespace) -> list[Run]:
+    runs: dict[str, Run] = {}
+    for path in paths:
+        found, in_folder = find_runs(resolve(path))
+        # `prune runs/$NAME --keep-last 1 --yes`, with NAME unset, must not empty every run.
+        if in_folder and rules and arguments.yes and not (arguments.dry_run or arguments.recursive):
+            raise ValueError(f"{path} is a folder of {count(len(found), 'run')}. To prune them all, add --recursive.")
+        runs |= {run.store.url: run for run in found}
+    return list(runs.values())
+
+
+def _describe(work: list[_Plan]) -> str:
+    actions = [verdict.action for plan in work for verdict in plan.changes]
+    parts = [
+        ("delete {}", actions.count("drop"), "step"),
+        ("thin {}", actions.count("thin"), "step"),
+        ("clear {}", sum(len(plan.leftovers) for plan in work), "leftover"),
+        ("delete {} set aside", sum(len(plan.aside) for plan in work), "step"),
+        ("store the policy of {}", sum(plan.stores for plan in work), "run"),
+    ]
+    listed = ", ".join(text.format(count(number, noun)) for text, number, noun in parts if number)
+    return f"Plan: {listed}. Frees {format_size(sum(plan.bytes for plan in work))}." if work else "Nothing to prune."
+
+
+def _approved(arguments: Namespace) -> bool:
+    if arguments.yes:
+        return True
+    if arguments.json or not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
+        sys.stdout.flush()
+        output.complain("Nothing was deleted. Add --yes to carry out this plan.")
+        return False
+    print("Go ahead? [y/N] ", end="", flush=True)
+    if sys.stdin.readline().strip().lower() in ("y", "yes"):
+        return True
+    output.say("Nothing was deleted.")
+    return False
+
+
+def _print_outcome(work: list[_Plan], freed: int, status: Status) -> None:
+    if status == Status.FAILED:
+        output.say("Not all of the plan could be carried out. A later prune finishes it.", "red")
+        return
+    if spared := sum(len(plan.changes) - len(plan.done.dropped) - len(plan.done.thinned) for plan in work):
+        output.say(f"{count(spared, 'step')} of the plan changed in the meantime, and were left alone.")
+    output.say(f"Freed {format_size(freed)}.", "green")

@@ -1,0 +1,28 @@
+"""Exit statuses, and which error earns which."""
+
+from enum import IntEnum
+
+from ckptkeeper.cli.output import complain
+from ckptkeeper.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint
+
+EXPECTED_ERRORS = (CheckpointError, ValueError, OSError)
+
+
+class Status(IntEnum):
+    """A command that works on several runs ends with the highest."""
+
+    OK = 0
+    NO = 1
+    """Damage was found, a state does not fit, or a prune was not carried out."""
+    USAGE = 2
+    FAILED = 3
+
+
+def report_error(error: Exception) -> Status:
+    if isinstance(error, OSError):
+        complain(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+        return Status.FAILED
+    complain(str(error))
+    if isinstance(error, DamagedCheckpoint):
+        return Status.NO
+    return Status.USAGE if isinstance(error, ValueError | NoCheckpoint) else Status.FAILED
