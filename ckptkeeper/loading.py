@@ -116,5 +116,5 @@ def restore(
     if request.absent:
         log.info("%s lacks %d of the target's leaves, which stay as they are.", checkpoint.path, len(request.absent))
     with progress_bar("Restoring", projection.demand.bytes) as advance:
-        restoring.read_arrays(checkpoint, arrays, projection.threads, in_place, advance)
+        restoring.read_arrays(checkpoint, arrays, projection, in_place, advance)
     return request.result()

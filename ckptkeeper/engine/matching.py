@@ -60,6 +60,8 @@ class Matcher:
         values = []
         for slot in target.slots:
             self._sharding_given(prefix + slot.path)
+            if slot.kind == "other" and slot.value() is ...:  # Orbax's mark for a leaf to skip
+                stored.pop(slot.path, None)
             leaf = None if slot.kind == "other" else stored.pop(slot.path, None)
             if leaf is None and slot.kind != "other":
                 name = label(item, slot.path)
@@ -72,7 +74,7 @@ class Matcher:
         return values
 
     def without_target(self, item: str, leaves: list[Leaf], prefix: tree.Path) -> list[Any]:
-        empty: dict[str, Any] = {"none": type(None), "dict": dict, "list": list, "tuple": tuple}
+        empty = tree.EMPTY_TYPES
         return [empty[leaf.kind]() if leaf.kind in empty else self._value(item, leaf, None, prefix) for leaf in leaves]
 
     def unused_shardings(self) -> list[str]:
@@ -116,7 +118,9 @@ class Matcher:
 
     def _fit(self, wanted: Wanted, slot: Slot) -> None:
         leaf, shape, stored = wanted.leaf, slot.shape, wanted.dtype
-        if jax.dtypes.issubdtype(slot.dtype, jax.dtypes.prng_key):
+        if slot.dtype is None:
+            pass
+        elif jax.dtypes.issubdtype(slot.dtype, jax.dtypes.prng_key):
             impl, trailing = _key_layout(slot.dtype)
             if leaf.dtype != "uint32" or leaf.key_impl not in (None, impl):
                 raise _Differs(f"is a {impl} key in the target, but {leaf.key_impl or leaf.dtype} in the checkpoint")
@@ -130,7 +134,7 @@ class Matcher:
                 raise _Differs(
                     f"is {stored} in the checkpoint, but a Python {type(slot.value()).__name__} in the target"
                 )
-        elif slot.dtype is not None and (dtype := np.dtype(slot.dtype)) != stored:
+        elif (dtype := np.dtype(slot.dtype)) != stored:
             # Tracing narrows 64-bit NumPy arrays, and a Python number has no width of its own.
             narrowed = jax.dtypes.canonicalize_dtype(stored) == dtype and leaf.kind != "jax"
             if narrowed and wanted.form != "jax" and slot.kind == "abstract" and not self._options.cast:
@@ -147,7 +151,7 @@ class Matcher:
             if not self._options.cast:
                 raise _Differs(f"is {wanted.dtype}, which JAX would narrow. Enable jax_enable_x64, or pass numpy=True")
             wanted.dtype = narrow
-        if sharding is None and leaf.committed:
+        if sharding is None and leaf.committed is not False:
             sharding = self._recreate(json.dumps(leaf.sharding))
             wanted.defaulted = sharding is None and leaf.kind == "jax" and "device_str" not in (leaf.sharding or {})
         if committed is None:

@@ -2,7 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -14,8 +16,8 @@ from ckptkeeper.engine import blocks, devices, shardings
 from ckptkeeper.engine.matching import Wanted
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.format.reading import Checkpoint
-from ckptkeeper.memory.projection import Demand
-from ckptkeeper.threads import map_parallel
+from ckptkeeper.memory.projection import Demand, Projection
+from ckptkeeper.threads import CORES, map_parallel
 from ckptkeeper.units import MiB
 
 _SMALL = 2 * MiB
@@ -25,13 +27,12 @@ _Shards = list[tuple[grid.Region, Any]]
 
 def demand(checkpoint: Checkpoint, arrays: list[Wanted], in_place: bool) -> Demand:
     on_accelerator = any(wanted.sharding and not devices.in_host_memory(wanted.sharding) for wanted in arrays)
-    largest = max((chunks.file_size(w.leaf.chunk, chunks.dtype_named(w.leaf.dtype)) for w in arrays), default=1)
     return Demand(
         bytes=sum(wanted.leaf.nbytes for wanted in arrays),
         leaves=len(arrays),
         resident=sum(_resident(wanted, in_place) for wanted in arrays),
         chunk_copies=checkpoint.chunk_copies + 2 * on_accelerator,
-        fixed_chunk=largest,
+        fixed_chunk=max(map(_chunk_bytes, arrays), default=1),
         cold_accelerator=on_accelerator,
     )
 
@@ -64,22 +65,27 @@ def free_targets(arrays: list[Wanted]) -> None:
 
 
 def read_arrays(
-    checkpoint: Checkpoint, arrays: list[Wanted], threads: int, in_place: bool, progress: Callable[[int], object]
+    checkpoint: Checkpoint,
+    arrays: list[Wanted],
+    projection: Projection,
+    in_place: bool,
+    progress: Callable[[int], object],
 ) -> None:
     """Sets the result of each. A process reads only the chunks that its own shards overlap, each once."""
-    large = [wanted for wanted in arrays if wanted.leaf.nbytes > _SMALL]
+    # The largest chunks go first, while most of the state's memory is still untouched.
+    large = sorted((wanted for wanted in arrays if wanted.leaf.nbytes > _SMALL), key=_chunk_bytes, reverse=True)
     small = [wanted for wanted in arrays if wanted.leaf.nbytes <= _SMALL]
     (shards,) = map_parallel(lambda _: _large_shards(large, in_place), [None], 1)  # outside the caller's mesh
-    buffer = chunks.ThreadBuffer()
+    buffer, threads = chunks.ThreadBuffer(), projection.threads
+    room = _Room(projection.working_bytes // projection.demand.chunk_copies)
+    if not checkpoint.checksummed:  # its chunks differ in size and use no thread's buffer, so only `room` limits them
+        threads = min(checkpoint.store.threads, CORES + 2) if checkpoint.store.renames else checkpoint.store.threads
 
     def read(wanted: Wanted, cell: grid.Shape, needing: _Shards) -> None:
-        leaf = wanted.leaf
-        area = grid.region(cell, leaf.shape, leaf.chunk)
-        values = checkpoint.read_chunk(wanted.item, leaf, cell, buffer)
-        for shard, block in needing:
-            common = grid.overlap(area, shard)
-            block.put(grid.within(common, shard), grid.view(values, grid.within(common, area)))
-        progress(math.prod(grid.extent(area)) * values.itemsize)
+        area = grid.region(cell, wanted.leaf.shape, wanted.leaf.chunk)
+        with room.taken(_chunk_bytes(wanted)):
+            _read_chunk(checkpoint, wanted, cell, needing, buffer)
+        progress(math.prod(grid.extent(area)) * chunks.dtype_named(wanted.leaf.dtype).itemsize)
 
     def read_small(wanted: Wanted) -> None:
         own = _numpy_shards(wanted, in_place) or [
@@ -93,6 +99,45 @@ def read_arrays(
     tasks = [functools.partial(read, w, *entry) for w in large for entry in _cells(w, shards[w]).items()]
     map_parallel(lambda task: task(), tasks + [functools.partial(read_small, wanted) for wanted in small], threads)
     map_parallel(lambda wanted: _finish(wanted, shards[wanted]), large, 1)
+
+
+class _Room:
+    """Limits the bytes of the chunks in flight. A chunk that is alone always fits."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._used, self._changed = size, 0, threading.Condition()
+
+    @contextmanager
+    def taken(self, size: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._used or self._used + size <= self._size)
+            self._used += size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._used -= size
+                self._changed.notify_all()
+
+
+def _chunk_bytes(wanted: Wanted) -> int:
+    return chunks.file_size(wanted.leaf.chunk, chunks.dtype_named(wanted.leaf.dtype))
+
+
+def _read_chunk(
+    checkpoint: Checkpoint, wanted: Wanted, cell: grid.Shape, needing: _Shards, buffer: chunks.ThreadBuffer
+) -> None:
+    item, leaf = wanted.item, wanted.leaf
+    area = grid.region(cell, leaf.shape, leaf.chunk)
+    parts = [(grid.overlap(area, shard), shard, block) for shard, block in needing]
+    if len(parts) == 1:
+        common, shard, block = parts[0]
+        window = block.window(grid.within(common, shard))
+        if window is not None and checkpoint.read_chunk_into(item, leaf, common, window):
+            return
+    values = checkpoint.read_chunk(item, leaf, cell, buffer)
+    for common, shard, block in parts:
+        block.put(grid.within(common, shard), grid.view(values, grid.within(common, area)))
 
 
 def _large_shards(arrays: list[Wanted], in_place: bool) -> dict[Wanted, _Shards]:
@@ -165,7 +210,7 @@ def _weakened(value: jax.Array, committed: bool) -> jax.Array:
     if jnp.result_type(zero) != value.dtype:  # only the default dtypes are ever weak
         return value
     placed: dict[str, Any] = {"out_shardings": value.sharding} if committed else {}
-    return jax.jit(_weaken, static_argnums=1, **placed)(value, zero)
+    return jax.jit(_weaken, static_argnums=1, donate_argnums=0, **placed)(value, zero)
 
 
 def _weaken(value: jax.Array, zero: complex) -> jax.Array:

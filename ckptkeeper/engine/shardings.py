@@ -27,8 +27,13 @@ def describe(sharding: Sharding) -> dict[str, Any] | None:
 
 def recreate(saved: dict[str, Any] | None) -> Sharding | None:
     """The saved sharding, if its devices are all here."""
-    if not saved:
+    try:
+        return _recreate(saved) if saved else None
+    except (KeyError, TypeError, ValueError, AttributeError):  # stock Orbax's file has no checksum
         return None
+
+
+def _recreate(saved: dict[str, Any]) -> Sharding | None:
     if "device_str" in saved:
         found = [
             device for device in jax.local_devices() if _device_name(str(device)) == _device_name(saved["device_str"])

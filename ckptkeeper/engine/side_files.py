@@ -1,16 +1,21 @@
-"""Items that a callback writes as plain files."""
+"""Items that a callback writes, or reads, as plain files."""
 
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ckptkeeper.engine.items import Files
 from ckptkeeper.errors import StateMismatch
 from ckptkeeper.format import names
 from ckptkeeper.format.checksums import crc32c
+from ckptkeeper.format.reading import read_required, stays_inside
 from ckptkeeper.storage import MARKER, Store, join
 from ckptkeeper.units import MiB
+
+_BLOCK = 8 * MiB
 
 
 def store_files(store: Store, folder: str, item: str, files: Files) -> dict[str, tuple[int, int]]:
@@ -35,6 +40,23 @@ def store_files(store: Store, folder: str, item: str, files: Files) -> dict[str,
         return written
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def local_folder(store: Store, folder: str) -> Iterator[str]:
+    """A folder of the store, for code that can only open local files. A bucket's is copied for the while."""
+    if store.renames:
+        yield store.path(folder)
+        return
+    with tempfile.TemporaryDirectory(prefix="ckptkeeper-") as scratch:
+        for file in store.walk(folder):
+            if stays_inside(name := file.key[len(folder) + 1 :]):
+                path = Path(scratch, name)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as copy:
+                    for start in range(0, file.size, _BLOCK):
+                        copy.write(read_required(store, file.key, _BLOCK, start))
+        yield scratch
 
 
 def _measure(path: Path) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -15,7 +15,7 @@ from ckptkeeper.format import grid
 
 @dataclass(frozen=True)
 class Slot:
-    """One leaf of a target."""
+    """One leaf of a target. A target may hold these in the place of arrays."""
 
     path: tree.Path
     kind: Literal["jax", "numpy", "abstract", "scalar", "text", "other"]
@@ -23,6 +23,7 @@ class Slot:
     value: Callable[[], Any]
     shape: grid.Shape = ()
     dtype: Any = None
+    """None takes the stored one."""
     sharding: jax.sharding.Sharding | None = None
     committed: bool | None = None
 
@@ -73,6 +74,8 @@ def trace(init: Callable[[], Any]) -> Any:
 
 def _slot(node: tree.Node, weak: bool) -> Slot:
     path, value = node.path, node.value
+    if isinstance(value, Slot):
+        return replace(value, path=path)
     held = weakref.ref(value) if weak and isinstance(value, jax.Array | np.ndarray) else lambda: value
     if isinstance(value, jax.Array):
         return Slot(path, "jax", held, value.shape, value.dtype, value.sharding, value.committed)

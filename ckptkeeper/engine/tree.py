@@ -13,6 +13,8 @@ from ckptkeeper.format.contents import Leaf, LeafKind
 
 Path = tuple[str, ...]
 
+EMPTY_TYPES: dict[str, type] = {"none": type(None), "dict": dict, "list": list, "tuple": tuple}
+
 
 class Node(NamedTuple):
     path: Path

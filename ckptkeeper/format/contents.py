@@ -29,7 +29,8 @@ class Leaf(msgspec.Struct, omit_defaults=True):
     """One for each chunk, in C order. They tie a chunk to its place."""
     sharding: dict[str, Any] | None = None
     """As in Orbax's `_sharding` file."""
-    committed: bool = True
+    committed: bool | None = True
+    """None if stock Orbax wrote it, which does not say."""
     weak_type: bool = False
     key_impl: str | None = None
     """Set for a typed PRNG key. The dtype and shape are then those of its key data."""

@@ -1,7 +1,8 @@
 """Reading what stock Orbax wrote, through tensorstore."""
 
 import functools
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,14 +15,22 @@ from ckptkeeper.format import chunks, grid
 from ckptkeeper.format import orbax_files as orbax
 from ckptkeeper.format.checksums import decode_json, seen_twice
 from ckptkeeper.format.contents import DEFAULT_ITEM, Item, Leaf, LeafKind
-from ckptkeeper.format.reading import Checkpoint, read_required
-from ckptkeeper.storage import Store, join
+from ckptkeeper.format.reading import Checkpoint, read_orbax_json, stays_inside
+from ckptkeeper.storage import MARKER, Store, join
 from ckptkeeper.threads import map_parallel
 
 T = TypeVar("T")
 
 _KINDS: dict[str, Any] = {value_type: kind for kind, value_type in orbax.VALUE_TYPES.items()} | {"NamedTuple": "none"}
 _DAMAGE = ("DATA_LOSS", "NOT_FOUND", "INVALID_ARGUMENT", "OUT_OF_RANGE", "FAILED_PRECONDITION")
+_OUTSIDE_FAULT = re.compile(r"OS error (?!2\b)\d|os_error_code='(?!2')|http_response_code='(?!404|416)")
+_DETAILS = re.compile(r" \[(?:source locations|\w+)=")
+_OCDBT = "manifest.ocdbt"
+_TREE_HANDLERS = (
+    orbax.HANDLERS["tree"],
+    "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler",
+    "orbax.checkpoint.experimental.v1._src.handlers.pytree_handler.PyTreeHandler",
+)
 
 
 class _Key(msgspec.Struct):
@@ -43,23 +52,63 @@ class _Tree(msgspec.Struct):
     use_zarr3: bool = False
     use_ocdbt: bool | None = None
     store_array_data_equal_to_fill_value: bool = False
+    custom_metadata: Any = None
+
+
+class _Step(msgspec.Struct):
+    item_handlers: dict[str, str | None] | str | None = None
+
+
+class _ArrayFacts(msgspec.Struct):
+    param_name: str
+    ext_metadata: dict[str, Any] | None = None
+
+
+class _ArrayFile(msgspec.Struct):
+    array_metadatas: list[dict[str, _ArrayFacts]] = []
+
+
+class _LazyItems(Mapping[str, Item]):
+    """An item is opened when it is first asked for: what is wrong with one must not keep the others from loading."""
+
+    def __init__(self, names: list[str], read: Callable[[str], Item]) -> None:
+        self._names, self._read = names, functools.cache(lambda name: seen_twice(lambda: read(name)))
+
+    def __getitem__(self, name: str) -> Item:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 class ForeignCheckpoint(Checkpoint):
     checksummed = False
-    chunk_copies = 3  # as stored, decoded, and returned
+    chunk_copies = 2  # as stored and decoded, then decoded and returned
 
     def __init__(self, store: Store, folder: str, dropped: tuple[str, ...] = ()) -> None:
         """`folder` is a step, or a bare item, which then counts as a step's default item."""
         self.store, self.folder = store, folder
-        self._bare = store.exists(join(folder, orbax.TREE_METADATA))
         self._context = ts.Context({"cache_pool#index": {"total_bytes_limit": 16_000_000}})
         self._arrays: dict[tuple[str, str], Any] = {}
-        folders = [entry.name for entry in store.entries(folder) if entry.is_folder]
-        names = [DEFAULT_ITEM] if self._bare else sorted(set(folders) - {orbax.METRICS_ITEM, *dropped})
-        self.items = {name: seen_twice(functools.partial(self._read_item, name)) for name in names}
-        if not self.items:
-            raise DamagedCheckpoint(f"{self.path} has no items.")
+        entries = {entry.name: entry.is_folder for entry in store.entries(folder)}
+        key, handlers = join(folder, orbax.STEP_METADATA), None
+        if orbax.STEP_METADATA in entries:
+            handlers = seen_twice(lambda: self._read(key, _Step)).item_handlers
+        self._bare = orbax.TREE_METADATA in entries or isinstance(handlers, str)
+        self._handlers = handlers if isinstance(handlers, dict) else {DEFAULT_ITEM: handlers} if self._bare else {}
+        names = {*self._handlers, *(name for name, is_folder in entries.items() if is_folder and name[0] != ".")}
+        names = {DEFAULT_ITEM} if self._bare else names - {orbax.METRICS_ITEM, *dropped}
+        if not names or not all(map(stays_inside, names)):
+            raise DamagedCheckpoint(f"{self.path} has no usable items.")
+        self.items = _LazyItems(sorted(names), self._read_item)
 
     def item_folder(self, item: str) -> str:
         return self.folder if self._bare else join(self.folder, item)
@@ -68,24 +117,42 @@ class ForeignCheckpoint(Checkpoint):
         part = self._arrays[item, leaf.name][grid.region(cell, leaf.shape, leaf.chunk)]
         return np.asarray(self._attempt(item, leaf, lambda: part.read().result()))
 
+    def read_chunk_into(self, item: str, leaf: Leaf, area: grid.Region, out: np.ndarray) -> bool:
+        # tensorstore's own casts round differently, and its 4-bit integers have other high bits.
+        if out.dtype != chunks.dtype_named(leaf.dtype) or leaf.dtype == "int4" or not out.flags.aligned:
+            return False
+        part = self._arrays[item, leaf.name][area].translate_to[0] if area else self._arrays[item, leaf.name]
+        self._attempt(item, leaf, lambda: ts.array(out, copy=False, write=True).write(part).result())
+        return True
+
     def _read_item(self, item: str) -> Item:
-        present = {entry.name for entry in self.store.entries(self.item_folder(item))}
-        if not present & {orbax.TREE_METADATA, orbax.SHARDINGS, "manifest.ocdbt"}:
-            return Item("json" if present - {"commit_success.txt"} == {orbax.JSON_FILE} else "files")
-        tree = self._read(item, orbax.TREE_METADATA, _Tree)
+        folder, handler = self.item_folder(item), self._handlers.get(item)
+        present = {entry.name for entry in self.store.entries(folder)}
+        if handler in _TREE_HANDLERS or orbax.TREE_METADATA in present or (not handler and _OCDBT in present):
+            return self._read_tree(item, present)
+        if handler == orbax.HANDLERS["json"] and not present - {MARKER}:
+            raise DamagedCheckpoint(f"{self._path(item, orbax.JSON_FILE)} is missing.")
+        return Item("json" if present - {MARKER} == {orbax.JSON_FILE} else "files", handler=handler)
+
+    def _read_tree(self, item: str, present: set[str]) -> Item:
+        folder = self.item_folder(item)
+        tree = self._read(join(folder, orbax.TREE_METADATA), _Tree)
         if tree.use_ocdbt is None:
-            tree.use_ocdbt = "manifest.ocdbt" in present
+            tree.use_ocdbt = _OCDBT in present
         leaves = [self._leaf(item, entry) for entry in tree.tree_metadata.values()]
-        shardings = self._read(item, orbax.SHARDINGS, dict[str, str]) if orbax.SHARDINGS in present else {}
-        texts = self._read(item, orbax.STRINGS, dict[str, str]) if any(x.kind == "text" for x in leaves) else {}
-        key_impls = self._key_impls(item)
+        shardings = self._read(join(folder, orbax.SHARDINGS), dict[str, str]) if orbax.SHARDINGS in present else {}
+        has_text = any(leaf.kind == "text" for leaf in leaves)
+        texts = self._read(join(folder, orbax.STRINGS), dict[str, str]) if has_text else {}
+        key_impls = self._key_impls(folder)
         for leaf in leaves:
+            if leaf.kind == "text" and leaf.name not in texts:
+                raise DamagedCheckpoint(f"{self._path(item, orbax.STRINGS)} lacks {leaf.name!r}.")
             leaf.text, leaf.key_impl = texts.get(leaf.name, ""), key_impls.get(leaf.name)
             if sharding := shardings.get(orbax.sharding_name(leaf)):
                 leaf.sharding = decode_json(sharding, dict[str, Any], self._path(item, orbax.SHARDINGS))
         arrays = [leaf for leaf in leaves if leaf.kind in ("jax", "numpy", "scalar")]
         map_parallel(functools.partial(self._open_array, item, tree), arrays, self.store.threads)
-        return Item("tree", leaves)
+        return Item("tree", leaves, self._handlers.get(item), tree.custom_metadata)
 
     def _leaf(self, item: str, entry: _Entry) -> Leaf:
         path = tuple(str(key.key) for key in entry.key_metadata)
@@ -95,18 +162,18 @@ class ForeignCheckpoint(Checkpoint):
                 f"{self._path(item, '.'.join(path))} has the custom type {entry.value_metadata.value_type!r}. "
                 "Restore it with Orbax and that type's handler."
             )
-        leaf = Leaf(path, "".join("s" if k.key_type == orbax.SEQUENCE_KEY else "n" for k in entry.key_metadata), kind)
+        indices = (key.key_type == orbax.SEQUENCE_KEY and str(key.key).isdecimal() for key in entry.key_metadata)
+        leaf = Leaf(path, "".join("s" if is_index else "n" for is_index in indices), kind, committed=None)
         if ".." in leaf.name.split("/"):
             raise DamagedCheckpoint(f"{self._path(item, orbax.TREE_METADATA)} names an array outside its folder.")
         return leaf
 
-    def _key_impls(self, item: str) -> dict[str, str]:
-        files = sorted(entry.name for entry in self.store.entries(join(self.item_folder(item), orbax.ARRAY_METADATA)))
-        if not files:
-            return {}
-        listed = self._read(item, join(orbax.ARRAY_METADATA, files[0]), dict[str, list[dict[str, dict[str, Any]]]])
-        arrays = [entry.get("array_metadata", {}) for entry in listed.get("array_metadatas", [])]
-        return {a["param_name"]: impl for a in arrays if (impl := (a.get("ext_metadata") or {}).get("random_key_impl"))}
+    def _key_impls(self, item_folder: str) -> dict[str, str]:
+        folder = join(item_folder, orbax.ARRAY_METADATA)
+        files = sorted(entry.name for entry in self.store.entries(folder) if entry.name.startswith("process_"))
+        listed = self._read(join(folder, files[0]), _ArrayFile).array_metadatas if files else []
+        extras = {facts.param_name: facts.ext_metadata or {} for entry in listed for facts in entry.values()}
+        return {name: str(extra["random_key_impl"]) for name, extra in extras.items() if "random_key_impl" in extra}
 
     def _open_array(self, item: str, tree: _Tree, leaf: Leaf) -> None:
         if tree.use_ocdbt:
@@ -127,20 +194,26 @@ class ForeignCheckpoint(Checkpoint):
     def _attempt(self, item: str, leaf: Leaf, operation: Callable[[], T]) -> T:
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(ValueError),
-            stop=tenacity.stop_after_attempt(4),
+            stop=lambda state: state.attempt_number >= (2 if _is_damage(state.outcome.exception()) else 4),  # type: ignore[union-attr]
             wait=tenacity.wait_exponential(multiplier=0.1),
             reraise=True,
         )
         try:
             return retrying(operation)
         except ValueError as error:
-            message = str(error)
-            damaged = message.startswith(_DAMAGE) and "OS error" not in message
-            problem = f"{self._path(item, leaf.name)} cannot be read: {message.partition(' [')[0]}."
-            raise (DamagedCheckpoint if damaged else StorageError)(problem) from error
+            problem = f"{self._path(item, leaf.name)} cannot be read: {_DETAILS.split(str(error))[0]}."
+            raise (DamagedCheckpoint if _is_damage(error) else StorageError)(problem) from error
 
-    def _read(self, item: str, file: str, kind: type[T]) -> T:
-        return decode_json(read_required(self.store, join(self.item_folder(item), file)), kind, self._path(item, file))
+    def _read(self, key: str, kind: type[T]) -> T:
+        try:
+            return msgspec.convert(read_orbax_json(self.store, key), kind)
+        except msgspec.ValidationError as error:
+            raise DamagedCheckpoint(f"{self.store.path(key)} is unreadable: {error}.") from None
 
     def _path(self, item: str, file: str) -> str:
         return self.store.path(join(self.item_folder(item), file))
+
+
+def _is_damage(error: BaseException | None) -> bool:
+    """tensorstore files some failures of the system and of servers under the same codes as bad data."""
+    return str(error).startswith(_DAMAGE) and not _OUTSIDE_FAULT.search(str(error))

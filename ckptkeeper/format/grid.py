@@ -29,7 +29,10 @@ def chunk_shape(shape: Shape, shard: Shape, elements: int, axes: Shape, may_stra
         if 2 * chunk[axis] >= wanted:
             continue
         if may_straddle or length == shape[axis]:
-            chunk[axis] = math.ceil(length / math.ceil(length / wanted))
+            fewest = math.ceil(length / wanted)
+            sizes = [math.ceil(length / pieces) for pieces in range(fewest, fewest + min(fewest, 64) + 1)]
+            snug = next((size for size in sizes if 100 * (-length % size) <= length), None)
+            chunk[axis] = snug or (chunk[axis] if 64 * chunk[axis] >= wanted else sizes[0])
         elif 16 * chunk[axis] < wanted:  # a nearly prime length would make millions of files
             chunk[axis] = min(d for d in divisors if d > wanted)
     return tuple(chunk)

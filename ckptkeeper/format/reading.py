@@ -3,7 +3,7 @@
 import json
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,22 @@ def read_required(store: Store, key: str, limit: int = METADATA_LIMIT, start: in
         raise DamagedCheckpoint(f"{store.path(key)} is missing.") from None
 
 
+def read_orbax_json(store: Store, key: str) -> Any:
+    def read() -> Any:
+        try:
+            return json.loads(read_required(store, key))  # Orbax writes NaN, which msgspec refuses
+        except (ValueError, RecursionError) as error:
+            raise DamagedCheckpoint(f"{store.path(key)} is unreadable: {error}.") from None
+
+    return seen_twice(read)
+
+
 class Checkpoint(ABC):
     """The items of one step, whoever wrote it."""
 
     store: Store
     folder: str
-    items: dict[str, Item]
+    items: Mapping[str, Item]
     checksummed: bool
     chunk_copies: int
     """How many times its size in host memory reading a chunk takes."""
@@ -49,19 +59,15 @@ class Checkpoint(ABC):
     def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer) -> np.ndarray:
         """The chunk's elements, perhaps padded, and valid until the thread next uses `buffer`."""
 
+    def read_chunk_into(self, item: str, leaf: Leaf, area: grid.Region, out: np.ndarray) -> bool:
+        """Puts `area`, a part of one chunk, straight into `out`. False if the chunk must go through `read_chunk`."""
+        return False
+
     def check_files(self, items: Collection[str]) -> None:  # noqa: B027
         """Checks all that the step and `items` hold besides chunks, where there are checksums."""
 
     def read_json(self, item: str) -> Any:
-        key = join(self.item_folder(item), JSON_FILE)
-
-        def read() -> Any:
-            try:
-                return json.loads(read_required(self.store, key))  # Orbax writes NaN, which msgspec refuses
-            except (ValueError, RecursionError) as error:
-                raise DamagedCheckpoint(f"{self.store.path(key)} is unreadable: {error}.") from None
-
-        return seen_twice(read)
+        return read_orbax_json(self.store, join(self.item_folder(item), JSON_FILE))
 
     def tracked_processes(self) -> int:
         """How many processes saved tracked objects."""
@@ -91,7 +97,7 @@ class OwnCheckpoint(Checkpoint):
         contents = decode_json(data, Contents, self.store.path(key))
         arrays = [leaf for item in contents.items.values() for leaf in item.leaves if leaf.is_array]
         paths = [*contents.items, *contents.files, *(leaf.name for leaf in arrays if leaf.name)]
-        if not all(map(_stays_inside, paths)) or not all(map(_is_consistent, arrays)):
+        if not all(map(stays_inside, paths)) or not all(map(_is_consistent, arrays)):
             raise DamagedCheckpoint(f"{self.store.path(key)} describes files that cannot be a part of the step.")
         return contents
 
@@ -147,7 +153,7 @@ class OwnCheckpoint(Checkpoint):
         return next(count for count in range(len(self._files) + 1) if tracked_key(count) not in self._files)
 
 
-def _stays_inside(path: str) -> bool:
+def stays_inside(path: str) -> bool:
     return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
 
 

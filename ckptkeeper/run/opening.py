@@ -1,18 +1,20 @@
 """From a path and a step's name to a checkpoint that can be read."""
 
 from numbers import Integral
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ckptkeeper.errors import DamagedCheckpoint, NoCheckpoint
 from ckptkeeper.format.contents import CONTENTS
 from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
-from ckptkeeper.format.reading import Checkpoint, OwnCheckpoint
 from ckptkeeper.retention import Step
 from ckptkeeper.run import layout
 from ckptkeeper.run.catalog import written_by_us
 from ckptkeeper.run.documents import read_record, require_record
 from ckptkeeper.run.run import Run, describe_steps
 from ckptkeeper.storage import Store, join
+
+if TYPE_CHECKING:
+    from ckptkeeper.format.reading import Checkpoint
 
 StepChoice = int | Literal["latest", "best"] | None
 
@@ -44,7 +46,9 @@ def locate(store: Store) -> Located:
     return Located(store)
 
 
-def open_step(store: Store, folder: str) -> Checkpoint:
+def open_step(store: Store, folder: str) -> "Checkpoint":
+    from ckptkeeper.format.reading import OwnCheckpoint  # NumPy is too slow an import for `inspect RUN`
+
     record = read_record(store, folder)
     if record is None and written_by_us(store, folder):
         record = require_record(store, folder)
