@@ -13,6 +13,7 @@ import msgspec
 
 from ckptkeeper import lifetime
 from ckptkeeper.cluster import join_cluster
+from ckptkeeper.config import read_config
 from ckptkeeper.engine import targets
 from ckptkeeper.engine.matching import Options
 from ckptkeeper.engine.snapshot import Snapshot
@@ -36,9 +37,11 @@ from ckptkeeper.retention import Keep, Step
 from ckptkeeper.run.opening import StepChoice, choose, open_step
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.writer import Writer
-from ckptkeeper.saving import Saver
+from ckptkeeper.saving.planner import Planner
+from ckptkeeper.saving.save import OrbaxMetadata
+from ckptkeeper.saving.saver import Saver
 from ckptkeeper.schedule import Schedule
-from ckptkeeper.settings import Settings, read_config
+from ckptkeeper.settings import Settings
 from ckptkeeper.storage import Location, open_store
 from ckptkeeper.tracking import Tracker
 from ckptkeeper.units import Duration, Size
@@ -96,7 +99,7 @@ class Keeper:
         self._run = Run(store)
         self._writer: Writer | None = None
         self._tracker = Tracker()
-        self._closed = False
+        self.closed = False
         with ExitStack() as self._resources:
             presence = Presence(store.url)
             self._resources.callback(presence.close)
@@ -107,7 +110,8 @@ class Keeper:
             cluster.agree("shared", lambda: self._require_shared(lock))
             self._monitor = Monitor(self._preflight, self._writer and self._run.memory, self._schedule.save_soon)
             self._resources.callback(self._monitor.stop)
-            self._saver = Saver(store, self._writer, cluster, self._preflight, self._monitor, settings, on_save)
+            self._planner = Planner(self._preflight, self._writer, cluster.processes, settings.device_budget)
+            self._saver = Saver(store, self._writer, cluster, self._planner, self._monitor, settings, on_save)
             self._resumer = Resumer(store, self._writer, cluster, self._preflight)
             self._resources = self._resources.pop_all()
         lifetime.register(store.url, self.close)
@@ -127,11 +131,17 @@ class Keeper:
         *,
         metrics: Mapping[str, Any] | None = None,
         custom_metadata: Mapping[str, Any] | None = None,
+        orbax_metrics: Any = None,
     ) -> SaveHandle:
-        """Saves a pytree, or `Items`. Once this returns, the caller may donate or overwrite all that it passed."""
+        """Saves a pytree, or `Items`. Once this returns, the caller may donate or overwrite all that it passed.
+
+        The last two arguments are JSON for stock Orbax's readers: the step's custom metadata, and what its `best_fn`
+        is given in the place of the flattened `metrics`.
+        """
         self._check_open()
         step = _step_number(step)
-        handle = self._saver.save(step, state, metrics, custom_metadata, self._tracker.capture)
+        for_orbax = OrbaxMetadata(custom_metadata or {}, orbax_metrics)
+        handle = self._saver.save(step, state, metrics or {}, for_orbax, self._tracker.capture)
         self._schedule.saved(step)
         return handle
 
@@ -154,6 +164,16 @@ class Keeper:
             log.warning("Step %d was not saved, and another try follows soon. %s", step, refusal)
             return None
 
+    def is_due(self, step: int, *, catch_signals: bool = True) -> bool:
+        """For a loop that calls `save` itself: whether `maybe_save` would save now. Call it once for each step.
+
+        With `catch_signals`, it is then up to the caller to check `preempted`, save, and exit.
+        """
+        due = self._poll(step, catch_signals)
+        if self._schedule.preemption:
+            self._schedule.signal_handled()
+        return due and step != self._saver.newest
+
     def resume(self, init: Any, *, shardings: Any = None, in_place: bool = False) -> tuple[Any, int]:
         """The newest intact step's state and its number, or in an empty run the initial state and 0.
 
@@ -170,7 +190,7 @@ class Keeper:
             self._saver.newest = step
         else:
             state, step = targets.placed(init() if is_function else init, shardings), 0
-        self._saver.untrained = {0, step}
+        self._planner.untrained = {0, step}
         self._schedule.saved(step)
         self._cluster.agree("preflight", lambda: self.preflight(state).check())
         return state, step
@@ -192,7 +212,7 @@ class Keeper:
         self.wait()
         chosen = msgspec.convert(self._cluster.on_primary("choose", lambda: choose(self._run, step)), Step)
         options, wanted = Options(shardings, partial, cast, dtype, numpy, in_place), targets.Target(target)
-        self._saver.untrained.add(chosen.step)
+        self._planner.untrained.add(chosen.step)
         with self._run.reading(chosen.step if self._writer else None):
             return self._resumer.together(
                 lambda: restore(
@@ -202,7 +222,7 @@ class Keeper:
 
     def preflight(self, state: Any) -> Projection:
         """What saving `state`, which may be abstract, would take on this host now. Has `.ok`; prints as a table."""
-        return self._saver.project(
+        return self._planner.project(
             Snapshot(targets.trace(state) if targets.is_initializer(state) else state, abstract=True)
         )
 
@@ -229,6 +249,13 @@ class Keeper:
         self._saver.newest = step or None
         self._schedule.saved(step)
 
+    def delete(self, step: int) -> None:
+        """Deletes one step now, even the newest, unless it is pinned or is not this run's."""
+        self.wait()
+        self._cluster.on_primary("delete", lambda: self._writer.delete(_step_number(step)) if self._writer else None)
+        if self._saver.newest == step:
+            self._saver.newest = None
+
     def steps(self) -> list[int]:
         """The committed steps, oldest first."""
         self._saver.raise_failure()
@@ -248,12 +275,12 @@ class Keeper:
 
     def close(self) -> None:
         """Waits, and gives up the run and the signal handlers. Raises if the last save failed."""
-        if not self._closed:
+        if not self.closed:
             with self._resources:
                 try:
                     self._saver.wait_for_commit()
                 finally:
-                    self._closed = True
+                    self.closed = True
                     lifetime.unregister(self.directory)
 
     def __enter__(self) -> Self:
@@ -275,14 +302,16 @@ class Keeper:
             raise StorageError(f"{self.directory} is not the folder that process 0 sees. Use storage that all share.")
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise RunLocked(f"This Keeper is closed, or a newer one has opened {self.directory}. Use an open one.")
 
-    def _poll(self, step: int) -> bool:
+    def _poll(self, step: int, catch_signals: bool = True) -> bool:
         self._check_open()
         if not self._schedule.polling:
             self._schedule.start_polling()
             self._monitor.start()
+        if catch_signals and not self._schedule.catching_signals:
+            self._schedule.catch_signals()
         return self._schedule.is_due(step)
 
     def _edit(self, step: int, change: Callable[[int], None]) -> None:

@@ -33,14 +33,10 @@ class Schedule:
         self._next_step: float | None = None
         self._deadline = math.inf
         self._refusals = 0
-        self._wished = False
+        self._wished = self.polling = self.catching_signals = False
         self.preemption: int | None = None
         """The signal, once every process knows of it at the same step."""
         self._restart_timer(self._interval.seconds)
-
-    @property
-    def polling(self) -> bool:
-        return self._watch is not None
 
     @property
     def signalled(self) -> bool:
@@ -52,14 +48,17 @@ class Schedule:
         return self._watch.received_at if self._watch else 0.0
 
     def start_polling(self) -> None:
-        """Handlers are installed only now: a signal that nothing polls for would be swallowed."""
+        self._rendezvous, self.polling = self._cluster.rendezvous(), True
+
+    def catch_signals(self) -> None:
+        """Only once something polls for them: a signal would otherwise be swallowed."""
+        self.catching_signals = True
         signals = set(self._signals)
         if self._cluster.processes > 1 and signal.SIGTERM in signals:
             with suppress(RuntimeError):  # JAX catches SIGTERM itself, unless its preemption service is off
                 self._poll_sync_point()
                 signals.remove(signal.SIGTERM)
             self._uses_sync_point = signal.SIGTERM not in signals
-        self._rendezvous = self._cluster.rendezvous()
         self._watch = SignalWatch(signals, self._rendezvous.wish)
         if signals and not self._watch.active:
             log.warning("maybe_save is not on the main thread, so it cannot catch signals or save on preemption.")

@@ -46,10 +46,30 @@ def map_parallel(work: Callable[[T], R], items: Sequence[T], threads: int) -> li
     return results
 
 
-def try_start(work: Callable[[], None], *, daemon: bool = False) -> threading.Thread | None:
-    """A running thread, or None where none can be had: at a limit, or at exit from Python 3.12 on."""
+class Task:
+    """A running thread. Before Python 3.13, `Thread.join` takes a thread for ended once a signal interrupts it."""
+
+    def __init__(self, work: Callable[[], None], daemon: bool) -> None:
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._run, args=([work],), name="ckptkeeper", daemon=daemon)
+        self._thread.start()
+
+    @property
+    def is_current(self) -> bool:
+        return self._thread is threading.current_thread()
+
+    def join(self) -> None:
+        self._ended.wait()
+
+    def _run(self, work: list[Callable[[], None]]) -> None:
+        try:
+            work.pop()()  # so that nothing the work refers to outlives `join`
+        finally:
+            self._ended.set()
+
+
+def try_start(work: Callable[[], None], *, daemon: bool = False) -> Task | None:
+    """None where no thread can be had: at a limit, or at exit from Python 3.12 on."""
     with suppress(RuntimeError):
-        thread = threading.Thread(target=work, name="ckptkeeper", daemon=daemon)
-        thread.start()
-        return thread
+        return Task(work, daemon)
     return None

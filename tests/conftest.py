@@ -44,7 +44,7 @@ def run(tmp_path):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Makes arrays of a few hundred bytes take the paths that large ones do."""
-    monkeypatch.setattr("ckptkeeper.saving.LARGEST_CHUNK", 256)
+    monkeypatch.setattr("ckptkeeper.saving.saver.LARGEST_CHUNK", 256)
     monkeypatch.setattr("ckptkeeper.engine.cutting._ONE_FILE", 32)
     monkeypatch.setattr("ckptkeeper.engine.restoring._SMALL", 300)
     monkeypatch.setattr("ckptkeeper.engine.placement._WORTH_A_COMPILATION", 100)

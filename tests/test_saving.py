@@ -171,7 +171,7 @@ def test_metrics_are_flat_strict_json(run, caplog):
         keeper.save(1, state_at(1), metrics=metrics)
     record = json.loads((run / "1" / "ckptkeeper-step.json").read_text(), parse_constant=pytest.fail)
     assert record["metrics"] == {"eval/loss": 1.0, "bad": None, "n": 3.0}
-    assert "'vector' is not a single number" in caplog.text
+    assert "not recorded: ['vector']" in caplog.text
 
 
 @pytest.mark.parametrize(

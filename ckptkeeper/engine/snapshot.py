@@ -82,7 +82,7 @@ class Snapshot:
                 except _Unstorable as reason:
                     self._problems.append(f"{label(name, node.path)}: {reason}")
             self._problems += names.leaf_problems(name, leaves)
-            self.items[name] = Item("tree", leaves)
+            self.items[name] = Item("tree", leaves, item.handler, item.custom_metadata)
 
     def _leaf(self, item: str, node: tree.Node) -> Leaf:
         value = node.value

@@ -37,8 +37,8 @@ class Transfer:
         self.held_on_device: Counter[Hashable] = Counter()
         self.peak_memory = own_memory()
 
-    def bytes_by_place(self) -> Counter[Place]:
-        totals: Counter[Place] = Counter()
+    def bytes_by_place(self) -> dict[str, int]:
+        totals = dict.fromkeys(("device", "host", "direct"), 0)
         for chunk, where in self._places.items():
             totals[where] += chunk.size - chunks.TRAILER
         return totals
