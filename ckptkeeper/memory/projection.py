@@ -11,14 +11,14 @@ from ckptkeeper.units import GiB, KiB, MiB, format_duration, format_size
 
 Budget = int | Literal["auto"]
 
-ALLOWANCE = 48 * MiB
-"""Threads, metadata and rounding. With the smallest working set, it makes the 64 MiB that may exceed a budget."""
+ALLOWANCE = 40 * MiB
+"""Threads, metadata and rounding. With the leaves' metadata and the least working set, 64 MiB at most."""
 ACCELERATOR_ALLOWANCE = GiB
 """The driver's, the compiler's and the pinned pool's share, taken once in a process."""
 LARGEST_CHUNK = 16 * MiB
 SMALLEST_CHUNK = 4 * MiB
 
-_LEAF_METADATA = 8 * KiB
+_LEAF_METADATA = 6 * KiB
 _COPY_SECONDS = 0.1 / 1e9  # for a byte, into fresh host memory
 
 
@@ -67,7 +67,12 @@ class Projection:
     @property
     def peak_bytes(self) -> int:
         """The most extra host memory that the operation takes."""
-        return self.fixed_bytes + self.working_bytes + self.staged_bytes
+        if self.staged_bytes < _staging_for(self.demand):
+            return self.fixed_bytes + self.working_bytes + self.staged_bytes
+        # A staged chunk is written from where it lies, so it needs no buffer of its own.
+        return (
+            self.fixed_bytes + self.working_bytes - self.working_bytes // self.demand.chunk_copies + self.staged_bytes
+        )
 
     @property
     def binding(self) -> Limit:
@@ -77,7 +82,7 @@ class Projection:
     def disk_bytes(self) -> int:
         """Each array has a folder and metadata, and its last chunks may be padded."""
         stored = self.demand.stored_bytes
-        return stored and stored + stored // 100 + 16 * KiB * self.demand.leaves + MiB
+        return stored and stored + stored // 50 + 16 * KiB * self.demand.leaves + MiB
 
     @property
     def disk_files(self) -> int:
@@ -187,10 +192,15 @@ def project(
     while threads > 1 and _working_set(demand, chunk, threads) > max(usable, min(room, 2 * SMALLEST_CHUNK)):
         threads -= 1
     spare = max(0, usable - _working_set(demand, chunk, threads))
-    staged = min(spare, demand.bytes + demand.bytes // 50 + KiB * demand.leaves) if demand.stored_bytes else 0
+    staged = min(spare, _staging_for(demand)) if demand.stored_bytes else 0
     return Projection(
         action, path, demand, limits, space, budget, chunk, threads, staged, fixed, bytes_per_second, grace
     )
+
+
+def _staging_for(demand: Demand) -> int:
+    """Room for all of it, with padding."""
+    return demand.bytes + demand.bytes // 50 + 4 * KiB * demand.leaves
 
 
 def _working_set(demand: Demand, chunk: int, threads: int) -> int:

@@ -1,6 +1,7 @@
 """Telling a leak from the ordinary ups and downs of a job's memory. Pure."""
 
 import itertools
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,15 +43,20 @@ def find_leak(samples: Sequence[Sample]) -> Leak | None:
     A jump (a compilation, an evaluation) is not steady, and a sawtooth gives its room back. Growth that has not yet
     taken half as much as is left may well be a buffer that is filling.
     """
+    if len(samples) < _FEWEST:
+        return None
+    changes = [after.room - before.room for before, after in itertools.pairwise(samples[-64:])]
+    usual = statistics.median(changes)
+    noise = statistics.median(abs(change - usual) for change in changes)
     length = _FEWEST
-    while length < 2 * len(samples) and len(samples) >= _FEWEST:
-        if leak := _steady_loss(samples[-length:]):
+    while length < 2 * len(samples):
+        if leak := _steady_loss(samples[-length:], max(_LEAST_GROWTH, 8 * noise)):
             return leak
         length += length // 2
     return None
 
 
-def _steady_loss(window: Sequence[Sample]) -> Leak | None:
+def _steady_loss(window: Sequence[Sample], least: float) -> Leak | None:
     start, span = window[0].time, window[-1].time - window[0].time
     quarters = [
         list(part) for _, part in itertools.groupby(window, lambda s: min(3, int(4 * (s.time - start) / (span or 1))))
@@ -62,7 +68,7 @@ def _steady_loss(window: Sequence[Sample]) -> Leak | None:
     lost, left = first.room - last.room, max(0, window[-1].room)
     steady = all(a.room - b.room >= lost / 8 for a, b in itertools.pairwise(roomiest))
     still_going = window[-1].room < last.room or window[-1] is last
-    if lost < max(_LEAST_GROWTH, last.room / 2) or not steady or not still_going:
+    if lost < max(least, last.room / 2) or not steady or not still_going:
         return None
     before = {process.pid: process.bytes for process in first.processes}
     grown = [process._replace(bytes=process.bytes - before.get(process.pid, 0)) for process in last.processes]
