@@ -1,0 +1,144 @@
+"""The ways of saving and restoring that are compared. Each has `save`, `wait`, `restore` and `close`."""
+
+import mmap
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+import ckptkeeper as ck
+import ckptkeeper.orbax
+from ckptkeeper.cli import main as command_line
+from ckptkeeper.format.chunks import allocate
+from ckptkeeper.storage import open_store
+
+BLOCK, THREADS = 16 * 2**20, 4
+
+
+class Method:
+    def __init__(self, directory: str) -> None:
+        self.directory = directory
+
+    def prepare(self, state: Any) -> None:
+        """Runs before each save, and is not timed."""
+
+    def wait(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class Keeper(Method):
+    def __init__(self, directory: str, **settings: Any) -> None:
+        keeper = ck.Keeper(directory, **settings)
+        self.save, self.wait, self.close, self.restore = keeper.save, keeper.wait, keeper.close, keeper.resume
+
+
+class Load(Method):
+    def restore(self, target: Any) -> Any:
+        return ck.load(self.directory, target)
+
+
+class Verify(Method):
+    def restore(self, target: Any) -> None:
+        try:
+            command_line(["verify", self.directory, "--json"])
+        except SystemExit as status:
+            assert not status.code
+
+
+class Manager(Method):
+    """Orbax's manager, or the stand-in for it."""
+
+    def __init__(
+        self, directory: str, kind: Any = ocp.CheckpointManager, chunked: bool = False, **handler: Any
+    ) -> None:
+        handlers = {"item_handlers": ocp.PyTreeCheckpointHandler(**handler)} if handler else {}
+        self._manager, self._chunked = kind(directory, **handlers), chunked
+        self.wait, self.close = self._manager.wait_until_finished, self._manager.close
+
+    def save(self, step: int, state: Any) -> None:
+        chunks = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=2 * BLOCK), state) if self._chunked else None
+        self._manager.save(step, args=ocp.args.PyTreeSave(state, save_args=chunks))
+
+    def restore(self, target: Any) -> Any:
+        args = ocp.args.PyTreeRestore(target, restore_args=ocp.checkpoint_utils.construct_restore_args(target))
+        return self._manager.restore(self._manager.latest_step(), args=args)
+
+
+class Raw(Method):
+    """The storage's own speed: the same bytes, already in aligned host memory, with no checksum or metadata."""
+
+    def __init__(self, directory: str, direct: bool) -> None:
+        self.directory, self._flags = directory, os.O_DIRECT if direct else 0
+
+    def prepare(self, state: Any) -> None:
+        leaves = [np.asarray(leaf).reshape(-1).view(np.uint8) for leaf in jax.tree.leaves(state)]
+        size = sum(map(len, leaves))
+        self._data = allocate(size + -size % mmap.PAGESIZE)
+        np.concatenate(leaves, out=self._data[:size])
+
+    def save(self, step: int, state: Any) -> None:
+        self._each_block(partial(self._write, step), self._data)
+
+    def restore(self, target: Any) -> np.ndarray:
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(target))
+        self._each_block(self._read, data := allocate(size + -size % mmap.PAGESIZE))
+        return data
+
+    def _each_block(self, work: Any, data: np.ndarray) -> None:
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(lambda start: work(start, data[start : start + BLOCK].data), range(0, len(data), BLOCK)))
+
+    def _write(self, step: int, start: int, block: memoryview) -> None:
+        Path(self.directory, str(step)).mkdir(parents=True, exist_ok=True)
+        with open(os.open(f"{self.directory}/{step}/{start}", os.O_WRONLY | os.O_CREAT | self._flags), "wb", 0) as file:
+            assert file.write(block) == len(block)
+            os.fsync(file)
+
+    def _read(self, start: int, block: memoryview) -> None:
+        with open(os.open(f"{self.directory}/1/{start}", os.O_RDONLY | self._flags), "rb", 0) as file:
+            assert file.readinto(block) == len(block)
+
+
+class RawBucket(Raw):
+    def __init__(self, directory: str) -> None:
+        import tensorstore
+
+        self._bucket = tensorstore.KvStore.open(open_store(directory).kvstore("")).result()
+
+    def _write(self, step: int, start: int, block: memoryview) -> None:
+        self._bucket.write(f"{step}/{start}", bytes(block)).result()
+
+    def _read(self, start: int, block: memoryview) -> None:
+        block[:] = self._bucket.read(f"1/{start}").result().value
+
+
+METHODS = {
+    "Keeper": Keeper,
+    "Keeper, 256 MiB": partial(Keeper, host_budget="256MiB"),
+    "Keeper, no device copy": partial(Keeper, device_budget=0),
+    "Keeper, links": partial(Keeper, link_unchanged=True),
+    "ck.load": Load,
+    "verify": Verify,
+    "stand-in": partial(Manager, kind=ckptkeeper.orbax.CheckpointManager),
+    "Orbax": Manager,
+    "Orbax, uncompressed": partial(Manager, use_compression=False),
+    "Orbax, plain chunks": partial(Manager, chunked=True, use_compression=False, use_ocdbt=False),
+    "Orbax, low memory": partial(
+        Manager,
+        use_compression=False,
+        save_device_host_concurrent_gb=3,
+        save_concurrent_gb=3,
+        copy_device_arrays_for_async_transfer=True,
+    ),
+    "raw, buffered": partial(Raw, direct=False),
+    "raw, direct": partial(Raw, direct=True),
+    "raw, bucket": RawBucket,
+}

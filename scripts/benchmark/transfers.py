@@ -1,0 +1,60 @@
+"""Saving and restoring one case by each of its methods."""
+
+import os
+import statistics
+from dataclasses import asdict
+
+from cases import Case
+from watching import drop_from_cache, watch
+
+from ckptkeeper.storage import open_store
+
+
+def measure(case: Case, folder: str, repeats: int) -> list[dict]:
+    """A row for each method: the median of each figure. The methods take turns, so that drift hits all alike."""
+    runs: dict[str, list[dict]] = {}
+    for _ in range(repeats):
+        for method in case.methods:
+            directory = f"{folder}/run"
+            if row := _save(case, method, directory):
+                row |= _restore(case, method, directory)
+                for reader in case.readers if method == case.methods[0] else ():
+                    runs.setdefault(reader, []).append(_restore(case, reader, directory))
+            runs.setdefault(method, []).append(row)
+            open_store(folder).delete_tree("run")
+            os.sync()
+    order = [case.methods[0], *case.readers, *case.methods[1:]]
+    return [{"case": case.name, "method": method, **_medians(runs[method])} for method in order if method in runs]
+
+
+def _save(case: Case, method: str, directory: str) -> dict:
+    if not (marks := watch("save", asdict(case), method, directory)):
+        return {}
+    start, end = marks
+    row = {"bytes": end["bytes"], "durable": statistics.median(end["durables"])}
+    if method.startswith("raw"):
+        return row
+    row |= {
+        "first_stall": end["stalls"][0],
+        "stall": statistics.median(end["stalls"][1:] or end["stalls"]),
+        "total_stall": sum(end["stalls"]),
+        "peak_rss": end["peak"] - start["rss"],
+        "left_rss": end["rss"] - start["rss"],
+        "peak_commit": max(commit for _, _, commit in end["samples"]) - start["commit"],
+        "left_commit": end["commit"] - start["commit"],
+        "timeline": [(at - end["samples"][0][0], rss - start["rss"]) for at, rss, _ in end["samples"]],
+    }
+    return row | ({"step_slowdown": statistics.median(end["step_slowdowns"])} if end["step_slowdowns"] else {})
+
+
+def _restore(case: Case, method: str, directory: str) -> dict:
+    drop_from_cache(directory)
+    if not (marks := watch("restore", asdict(case), method, f"{directory}/1" if method == "verify" else directory)):
+        return {}
+    start, end = marks
+    return {"restore": end["seconds"], "restore_rss": end["peak"] - start["rss"] - end["resident"]}
+
+
+def _medians(rows: list[dict]) -> dict:
+    figures = {name: [row[name] for row in rows if name in row] for name in max(rows, key=len)}
+    return {name: values[-1] if name == "timeline" else statistics.median(values) for name, values in figures.items()}

@@ -1,0 +1,66 @@
+"""Running a worker, and reading its memory from outside."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+_RESERVE = 2**30  # a worker that leaves the machine less than this is ended
+
+
+def _kilobytes(file: str, name: str) -> int:
+    return 1024 * next(
+        (int(line.split()[1]) for line in Path(file).read_text().splitlines() if line.startswith(name)), 0
+    )
+
+
+def watch(task: str, case: dict, method: str, directory: str) -> list[dict] | None:
+    """The worker's marks, each with readings. None if it ran out of memory.
+
+    `peak` is the kernel's high-water mark since the last mark. The commit charge is the whole machine's.
+    """
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count={case['devices']}"
+    command = [sys.executable, Path(__file__).with_name("worker.py"), task, json.dumps(case), method, directory]
+    worker = subprocess.Popen(command, stdin=-1, stdout=-1, text=True, env=os.environ | {"XLA_FLAGS": flags})
+    process, status, marks, samples = psutil.Process(worker.pid), f"/proc/{worker.pid}/status", [], []
+    stop = threading.Event()
+
+    def read() -> tuple[float, int, int]:
+        return time.monotonic(), _kilobytes(status, "VmRSS"), _kilobytes("/proc/meminfo", "Committed_AS")
+
+    def sample() -> None:
+        while not stop.wait(0.02):
+            samples.append(read())
+            if _kilobytes("/proc/meminfo", "MemAvailable") < _RESERVE:
+                worker.kill()
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    for line in worker.stdout:
+        if line.startswith("MARK "):
+            samples.append(now := read())
+            readings = {"rss": now[1], "commit": now[2], "peak": _kilobytes(status, "VmHWM"), "samples": samples[:]}
+            marks.append(
+                json.loads(line[5:]) | readings | {"threads": process.num_threads(), "files": process.num_fds()}
+            )
+            samples[:] = [now]
+            Path(f"/proc/{worker.pid}/clear_refs").write_text("5")
+            print(file=worker.stdin, flush=True)
+    stop.set()
+    sampler.join()
+    if worker.wait() not in (0, -9):
+        raise RuntimeError(f"{method} failed to {task} {case['name']}: see above.")
+    return None if worker.returncode else marks
+
+
+def drop_from_cache(directory: str) -> None:
+    os.sync()
+    for path in Path(directory).rglob("*"):
+        if path.is_file():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
