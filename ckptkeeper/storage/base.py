@@ -77,7 +77,10 @@ class Store(Protocol):
         """Fills `buffer` from the start of the file, bypassing caches, and returns how many bytes there were."""
 
     def write(self, key: str, data: bytes | memoryview) -> None:
-        """Creates a file and its folders, or raises FileExistsError. It is durable only after `sync`."""
+        """Creates a file and its folders, or raises FileExistsError. It is durable only after `sync`.
+
+        A file that has these very bytes may count as written.
+        """
 
     def upload(self, key: str, source: Path) -> None:
         """Like `write`, from a local file of any size."""
@@ -97,11 +100,17 @@ class Store(Protocol):
     def delete(self, key: str) -> None:
         """Removes a file, if it is there."""
 
-    def delete_tree(self, folder: str) -> None:
-        """Removes a folder, if it is there. Never follows a link out of the root."""
+    def delete_tree(self, folder: str, shadow: str | None = None) -> None:
+        """Removes a folder, if it is there. Never follows a link out of the root.
 
-    def move(self, folder: str, destination: str) -> None:
-        """Gives a folder a new name, durably. At every instant one of the two names has all of it."""
+        Does not go on once `shadow` has gone: someone else has then finished the job, and may be using the name.
+        """
+
+    def move(self, folder: str, destination: str, shadow: str | None = None) -> None:
+        """Gives a folder a new name, durably. At every instant one of the two names has all of it.
+
+        For as long as the old name has only a part of it, `shadow` exists.
+        """
 
     def begin(self, folder: str, shadow: str) -> str:
         """Puts a claim in `shadow`, and returns where to write the files that will become `folder`."""

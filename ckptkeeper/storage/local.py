@@ -26,6 +26,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _BLOCK = 4 * KiB
 _DIRECT_FROM = 256 * KiB  # smaller files are quicker through the page cache, and are synced together
 _SYNC_THREADS = 16  # concurrent syncs share one journal commit
+_FIRST_PAUSE_SECONDS = 0.1
+_BUCKET_MOUNTS = {"fuse.gcsfuse", "fuse.s3fs", "fuse.rclone", "fuse.goofys", "fuse.geesefs"}
 _PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET, errno.ENOMEM}
 
 
@@ -55,7 +57,7 @@ def _retried(method: F) -> F:
     retrying = tenacity.retry(
         retry=tenacity.retry_if_exception(lambda error: getattr(error, "errno", None) in _PASSING),
         stop=tenacity.stop_after_attempt(5),
-        wait=tenacity.wait_exponential(multiplier=0.1),
+        wait=lambda state: _FIRST_PAUSE_SECONDS * 2 ** (state.attempt_number - 1),
         reraise=True,
     )(method)
 
@@ -216,7 +218,9 @@ class LocalStore:
             os.unlink(self._inside(key))
 
     @_translated
-    def delete_tree(self, folder: str) -> None:
+    def delete_tree(self, folder: str, shadow: str | None = None) -> None:
+        if shadow and not os.path.isdir(self.path(shadow)):
+            return
         failures = []
 
         def carry_on(_function: object, _path: str, info: Any) -> None:
@@ -228,12 +232,22 @@ class LocalStore:
             raise OSError(failures[0].errno, failures[0].strerror or str(failures[0]), self.path(folder))
 
     @_translated
-    def move(self, folder: str, destination: str) -> None:
+    def move(self, folder: str, destination: str, shadow: str | None = None) -> None:
         source, target = self._inside(folder), self._inside(destination)
         _make_folders(os.path.dirname(target), self.url)
+        if shadow and self._filesystem in _BUCKET_MOUNTS:
+            return self._move_by_copying(folder, destination, shadow)
         os.rename(source, target)
         for parent in dict.fromkeys(map(os.path.dirname, (target, source))):
             _sync(parent)
+
+    def _move_by_copying(self, folder: str, destination: str, shadow: str) -> None:
+        """The mount's own rename goes file by file, and would leave a part under each name if interrupted."""
+        for file in sorted(self.walk(folder), key=lambda file: file.key == join(folder, MARKER)):
+            self.upload(key := destination + file.key[len(folder) :], Path(self.path(file.key)))
+            self.sync([key])
+        for doomed in self.withdraw(folder, shadow):
+            self.delete_tree(doomed)
 
     def begin(self, folder: str, shadow: str) -> str:
         self.write(join(shadow, CLAIM), b"")

@@ -1,0 +1,92 @@
+"""A bucket's many and large requests, through tensorstore, which holds no GIL while they run.
+
+Its Python interface cannot do the rest: it lists with no delimiter, sizes or times, and on GCS it takes a listing
+that was denied for an empty one.
+"""
+
+import functools
+import io
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import tensorstore as ts
+
+from ckptkeeper.storage.service import SILENCE_SECONDS, UNREACHABLE, Failure, Service
+
+_SLOWEST_BYTES_PER_SECOND = 50_000
+_STATUS_OF_CODE = {"UNAUTHENTICATED": 401, "PERMISSION_DENIED": 403, "INVALID_ARGUMENT": 400, "NOT_FOUND": 410}
+_HTTP_STATUS = re.compile(r"http_response_code='([0-9]{3})'")
+_FIRST_PROCESS = os.getpid()
+
+
+class Bulk:
+    """Where tensorstore cannot be used, the service's own client stands in."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def spec(self, retries: int) -> dict[str, Any]:
+        """tensorstore's own default is to retry for a quarter of an hour, in silence."""
+        spec = self._service.kvstore()
+        return spec | {f"{spec['driver']}_request_retries": {"max_retries": retries, "initial_delay": "0.05s"}}
+
+    def create(self, name: str, data: bytes | memoryview) -> bool:
+        """False if there is such an object."""
+        if not self._suits(name):
+            return self._service.put(name, io.BytesIO(data), len(data), None)
+        value = bytes(data)
+        stamp = self._request(name, len(data), lambda: self._kvstore.write(name, value, if_equal=_absent()))
+        return bool(stamp.generation)
+
+    def read(self, name: str, expected_size: int) -> bytes:
+        if not self._suits(name):
+            return self._service.get(name, 0, expected_size)[0]
+        found = self._request(name, expected_size, lambda: self._kvstore.read(name))
+        if found.state != "value":
+            raise self._service.worded(name, Failure(404, "missing"))
+        return found.value
+
+    def delete(self, name: str) -> None:
+        if self._suits(name):
+            self._request(name, 0, lambda: self._kvstore.write(name, None))
+        else:
+            self._service.delete(name)
+
+    def _suits(self, name: str) -> bool:
+        """In a forked child, tensorstore would hang or abort."""
+        return os.getpid() == _FIRST_PROCESS and self._service.suits_tensorstore(name)
+
+    @functools.cached_property
+    def _kvstore(self) -> Any:
+        return ts.KvStore.open(self.spec(retries=1)).result()
+
+    def _request(self, name: str, size: int, start: Callable[[], Any]) -> Any:
+        def send() -> Any:
+            seconds = SILENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+            try:
+                future = start()
+                try:
+                    return future.result(timeout=seconds)
+                finally:
+                    future.cancel()
+            except TimeoutError:
+                raise Failure(UNREACHABLE, f"no answer came in {seconds:.0f} s") from None
+            except ValueError as error:
+                raise self._diagnose(str(error)) from error
+
+        return self._service.request(name, send)
+
+    def _diagnose(self, message: str) -> Failure:
+        answered = _HTTP_STATUS.search(message)
+        status = int(answered[1]) if answered else _STATUS_OF_CODE.get(message.partition(":")[0], UNREACHABLE)
+        if status in (404, 410):  # a missing object is no error to tensorstore
+            return self._service.missing_bucket()
+        return Failure(503 if message.startswith("ABORTED") else status, message.partition(" [")[0])
+
+
+@functools.cache
+def _absent() -> bytes:
+    """The generation that stands for a missing key, which tensorstore does not export."""
+    return ts.KvStore.open("memory://").result().read("missing").result().stamp.generation
