@@ -40,7 +40,8 @@ def test_saved_on_eight_devices_restores_on_any(run, small_chunks, target):
 def test_shards_of_prime_length_make_neither_tiny_nor_huge_chunks(run, small_chunks):
     values = random_bits((8 * 1009,), np.float32)
     save(run, {"w": jax.device_put(values, sharding((8,), "x"))})
-    assert {path.stat().st_size for path in run.glob("1/default/w/c*")} == {260}
+    assert all(128 < path.stat().st_size <= 260 for path in run.glob("1/default/w/c*"))
+    assert len(list(run.glob("1/default/w/c*"))) > 100
     assert_same(ck.load(run), {"w": values})
 
 

@@ -16,6 +16,7 @@ from ckptkeeper.errors import NoCheckpoint, StateMismatch
 from ckptkeeper.format.contents import DEFAULT_ITEM, Leaf
 from ckptkeeper.format.reading import Checkpoint
 
+ADVICE = "To allow other dtypes, pass cast=True to restore or load; for missing or extra leaves, partial=True."
 _BARE_ITEMS = (DEFAULT_ITEM, "pytree", "state")  # the last two are what Orbax's v1 API calls its one item
 
 
@@ -63,10 +64,7 @@ class Request:
         if options.partial and self.absent and not self.wanted:
             problems = [*problems, f"none of the target's leaves, such as {self.absent[0]}, is in the checkpoint"]
         if problems:
-            advice = (
-                "To allow other dtypes, pass cast=True to restore or load; for missing or extra leaves, partial=True."
-            )
-            raise StateMismatch(bulleted(f"{checkpoint.path} does not match the target:", problems, advice))
+            raise StateMismatch(bulleted(f"{checkpoint.path} does not match the target:", problems, ADVICE))
 
     def result(self) -> Any:
         return self._wrap(**{name: build() for name, build in self._builders.items()})

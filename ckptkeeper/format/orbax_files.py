@@ -67,9 +67,14 @@ def step_files(
     )
     for name, item in items.items():
         if item.kind == "tree":
-            files |= {f"{name}/{file}": data for file, data in _tree_files(item).items()}
-            files |= {f"{array_folder(name, leaf)}/zarr.json": _zarr(leaf) for leaf in item.leaves if leaf.is_array}
+            files |= item_files(name, item)
     return files
+
+
+def item_files(name: str, item: Item) -> dict[str, bytes]:
+    """The metadata files of a tree, by their path in the step."""
+    files = {f"{name}/{file}": data for file, data in _tree_files(item).items()}
+    return files | {f"{array_folder(name, leaf)}/zarr.json": _zarr(leaf) for leaf in item.leaves if leaf.is_array}
 
 
 def sharding_name(leaf: Leaf) -> str:

@@ -1,0 +1,80 @@
+"""Orbax's options: those that become Keeper settings, those that are refused, and the ones that say when to save."""
+
+import dataclasses
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from types import SimpleNamespace
+from typing import Any
+
+import orbax.checkpoint as ocp
+
+from ckptkeeper.orbax.steps import Info
+
+_HONOURED = {
+    *("max_to_keep", "keep_period", "keep_time_interval", "should_keep_fn", "preservation_policy"),
+    *("best_fn", "best_mode", "keep_checkpoints_without_metrics", "prevent_write_metrics"),
+    *("save_interval_steps", "save_on_steps", "should_save_fn", "save_decision_policy"),
+    *("step_prefix", "step_format_fixed_length", "step_name_format"),
+    *("create", "read_only", "save_root_metadata", "enable_async_checkpointing"),
+    *("async_options.timeout_secs", "async_options.post_finalization_callback"),
+    "enable_should_save_is_saving_in_progress_check",
+}
+_ONLY_FOR_SPEED = {
+    *("cleanup_tmp_directories", "enable_background_delete", "num_deletion_threads", "lightweight_initialize"),
+    *("single_host_load_and_broadcast", "file_options.skip_sync_file_validations"),
+    *("async_options.barrier_sync_fn", "async_options.create_directories_asynchronously"),
+    "multiprocessing_options.barrier_sync_key_prefix",
+}
+_GROUPS = ("async_options", "multiprocessing_options", "file_options", "atomicity_options")
+_REMEDIES = {
+    "todelete_subdir": "Steps are deleted in the background, so nothing is gained by moving them.",
+    "todelete_full_path": "Steps are deleted in the background, so nothing is gained by moving them.",
+    "file_options.path_permission_mode": "Set the mode of the run's folder, or the umask.",
+    "multiprocessing_options.primary_host": "Process 0 commits, to storage that all processes share.",
+    "multiprocessing_options.active_processes": "Every process of the job takes part in a save.",
+}
+
+
+def refuse_unsupported(options: Any, prefix: str = "") -> None:
+    """An option that a later Orbax adds is refused too, once it is set: it may change what is saved or deleted."""
+    defaults = type(options)()
+    for field in dataclasses.fields(options):
+        name, value = prefix + field.name, getattr(options, field.name)
+        if name in _GROUPS and value is not None:
+            refuse_unsupported(value, f"{name}.")
+        elif name not in _HONOURED | _ONLY_FOR_SPEED and value != getattr(defaults, field.name):
+            remedy = _REMEDIES.get(name, "")
+            raise ValueError(f"ckptkeeper cannot honour the option {name}={value!r}. Remove it. {remedy}".rstrip())
+
+
+def step_name(options: Any) -> str:
+    """The Keeper setting that names folders as the options do."""
+    names = options.step_name_format or ocp.step.standard_name_format(
+        step_prefix=options.step_prefix, step_format_fixed_length=options.step_format_fixed_length
+    )
+    prefix, separator, digits = names.build_name(0).rpartition("_")
+    template = prefix + separator + ("{}" if len(digits) == 1 else f"{{:0{len(digits)}}}")
+    if set(prefix) & set("{}/") or any(template.format(n) != names.build_name(n) for n in (0, 7, 1234567890)):
+        raise ValueError(
+            f"ckptkeeper cannot honour a step_name_format or step_prefix that gives names like {names.build_name(7)!r}."
+            " A name is a number, perhaps padded with zeros, perhaps after a prefix and an underscore."
+        )
+    return template
+
+
+def wants_save(options: Any, step: int, saved: Sequence[Info], in_flight: int | None, preempted: bool) -> bool:
+    """Orbax's verdict on a step that is later than all of `saved`."""
+    if policy := options.save_decision_policy:
+        context = SimpleNamespace(  # Orbax's own class has other fields in each version
+            is_saving_in_progress=in_flight is not None
+            and getattr(options, "enable_should_save_is_saving_in_progress_check", True),
+            in_progress_step=in_flight,
+            reached_preemption=preempted,
+            multiprocessing_options=options.multiprocessing_options,
+            cancel_in_progress_save=lambda: None,
+        )
+        return bool(policy.should_save(Info(step, datetime.now(UTC)), saved, context=context))
+    if options.should_save_fn:
+        return bool(options.should_save_fn(step, saved[-1].step if saved else None)) or preempted
+    every = options.save_interval_steps
+    return preempted or not saved or bool(every and step % every == 0) or step in (options.save_on_steps or ())

@@ -1,0 +1,163 @@
+"""Orbax's restore arguments, as targets for our engine. What only Orbax can do goes to the item's own handler."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+from msgspec.structs import replace
+
+from ckptkeeper.engine import shardings, tree
+from ckptkeeper.engine.matching import Options
+from ckptkeeper.engine.side_files import local_folder
+from ckptkeeper.engine.targets import Slot, Target
+from ckptkeeper.errors import StateMismatch
+from ckptkeeper.format.contents import EMPTY_KINDS, Leaf, label
+from ckptkeeper.format.reading import Checkpoint
+from ckptkeeper.loading import restore
+from ckptkeeper.orbax.handlers import TREE_HANDLERS, Call
+from ckptkeeper.preflight import Preflight
+
+_SCALARS = (bool, int, float, complex, np.generic)
+
+
+class _Wish(NamedTuple):
+    """What the caller asks of one leaf. None is as it was saved."""
+
+    kind: type | None = None
+    dtype: Any = None
+    shape: tuple[int, ...] | None = None
+    sharding: Any = None
+    strict: bool = True
+
+
+class _NeedsOrbax(Exception):
+    pass
+
+
+def restore_item(checkpoint: Checkpoint, name: str, call: Call, preflight: Preflight) -> Any:
+    try:
+        read = _plan(checkpoint, name, call, preflight)
+    except _NeedsOrbax:
+        checkpoint.check_files([name])
+        with local_folder(checkpoint.store, checkpoint.item_folder(name)) as folder:
+            return call.run("restore", epath.Path(folder))
+    return read()
+
+
+def stored_leaves(checkpoint: Checkpoint, name: str) -> list[Leaf] | None:
+    """None unless the item is a tree that our engine can read."""
+    try:
+        item = checkpoint.items.get(name)
+    except StateMismatch:  # it has leaves of a custom type
+        return None
+    return item.leaves if item and item.kind == "tree" else None
+
+
+def _plan(checkpoint: Checkpoint, name: str, call: Call, preflight: Preflight) -> Callable[[], Any]:
+    args = call.args
+    if type(call.handler) not in TREE_HANDLERS or (leaves := stored_leaves(checkpoint, name)) is None:
+        raise _NeedsOrbax
+    transforms = getattr(args, "transforms", None)
+    omits = transforms == {} and args.transforms_default_to_original  # the older spelling of partial_restore
+    if (transforms is not None and not omits) or any(
+        getattr(args, x, None) for x in ("legacy_transform_fn", "support_layout")
+    ):
+        raise _NeedsOrbax
+    partial = omits or getattr(args, "partial_restore", False)
+
+    stored = {leaf.path: leaf for leaf in leaves if leaf.kind not in EMPTY_KINDS}
+    nodes, treedef = tree.flatten(_structure(leaves) if args.item is None else args.item)
+    if isinstance(args, ocp.args.StandardRestore):
+        wishes = {node.path: _from_target(node.value, args.strict) for node in nodes}
+    else:
+        given = tree.flatten(args.restore_args)[0]
+        wishes = {node.path: _from_args(node.value) for node in given if isinstance(node.value, ocp.RestoreArgs)}
+        if not partial and (stray := sorted(wishes.keys() - {node.path for node in nodes})):
+            raise StateMismatch(f"restore_args has {label(name, stray[0])}, which is no part of the state.")
+    is_here = functools.cache(lambda saved: shardings.recreate(json.loads(saved)) is not None)
+
+    def slot(node: tree.Node) -> Any:
+        if node.value is ... or tree.empty_kind(node.value):
+            return node.value
+        if (leaf := stored.get(node.path)) is None:
+            return Slot(node.path, "abstract", lambda: node.value)
+        wish = wishes.get(node.path, _Wish())
+        spare = getattr(args, "fallback_sharding", None) or getattr(node.value, "sharding", None)
+        if wish.sharding is None and shardings.is_concrete(spare) and leaf.kind == "jax":
+            wish = wish if is_here(json.dumps(leaf.sharding)) else wish._replace(sharding=spare)
+        return _slot(leaf, wish)
+
+    def finish(node: tree.Node) -> Any:
+        if node.path not in stored or not isinstance(node.value, np.ndarray | np.generic):
+            return node.value
+        kind = wishes.get(node.path, _Wish()).kind
+        if kind and issubclass(kind, _SCALARS):
+            return node.value.item() if issubclass(kind, np.generic) else kind(node.value.item())
+        return node.value.item() if isinstance(node.value, np.generic) else node.value
+
+    target = Target(treedef.unflatten(map(slot, nodes)))
+    options = Options(partial=partial, cast=True)
+
+    def read() -> Any:
+        restored, _ = tree.flatten(restore(checkpoint, target, options, preflight, item=name))
+        return treedef.unflatten(map(finish, restored))
+
+    return read
+
+
+def _structure(leaves: list[Leaf]) -> Any:
+    """The structure that Orbax gives without a target: dicts with text keys, and lists."""
+    named = [replace(leaf, keys=leaf.keys.replace("i", "n")) for leaf in leaves]
+    return tree.rebuild((x, tree.EMPTY_TYPES[x.kind]() if x.kind in EMPTY_KINDS else object()) for x in named)
+
+
+def _from_target(value: Any, strict: bool) -> _Wish:
+    if isinstance(value, (*_SCALARS, str)):
+        return _Wish(type(value))
+    if not hasattr(value, "shape"):
+        return _Wish()
+    sharding = _sharding(getattr(value, "sharding", None))
+    kind = jax.Array if sharding else np.ndarray if isinstance(value, np.ndarray) else None
+    return _Wish(kind, value.dtype, tuple(value.shape), sharding, strict)
+
+
+def _from_args(args: Any) -> _Wish:
+    if not isinstance(args, ocp.ArrayRestoreArgs):
+        return _Wish(args.restore_type, args.dtype)
+    sharding = args.sharding
+    if sharding is None and args.mesh is not None and args.mesh_axes is not None:
+        sharding = jax.sharding.NamedSharding(args.mesh, args.mesh_axes)
+    return _Wish(args.restore_type, args.dtype, args.global_shape, _sharding(sharding), args.strict)
+
+
+def _sharding(given: Any) -> jax.sharding.Sharding | None:
+    if isinstance(given, ocp.metadata.ShardingMetadata):
+        return given.to_jax_sharding()
+    if given is not None and not isinstance(given, jax.sharding.Sharding):  # a device layout
+        raise _NeedsOrbax
+    return given if shardings.is_concrete(given) else None
+
+
+def _slot(leaf: Leaf, wish: _Wish) -> Slot:
+    kind: Any
+    if wish.kind is None:
+        kind = "text" if leaf.kind == "text" else "abstract"
+    elif wish.kind is jax.Array:
+        kind = "jax"
+    elif isinstance(wish.kind, type) and issubclass(wish.kind, (np.ndarray, *_SCALARS, str)):
+        kind = "text" if issubclass(wish.kind, str) else "numpy"
+    else:
+        raise _NeedsOrbax
+    dtype, shape = wish.dtype, leaf.shape if wish.shape is None else tuple(wish.shape)
+    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        shape = leaf.shape[:-1] if wish.shape is None else shape
+    elif leaf.key_impl:  # Orbax describes a key by its data, and still returns a key
+        dtype, shape = None, leaf.shape
+    elif shape != leaf.shape and not wish.strict:  # to be padded or cut
+        raise _NeedsOrbax
+    return Slot(leaf.path, kind, lambda: None, shape, dtype, None if kind == "numpy" else wish.sharding)

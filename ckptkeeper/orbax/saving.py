@@ -1,0 +1,73 @@
+"""Orbax's save arguments, as the items of a Keeper's save."""
+
+import functools
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from ckptkeeper.cluster import Cluster
+from ckptkeeper.engine import tree
+from ckptkeeper.engine.items import Files, Json, Tree
+from ckptkeeper.orbax.handlers import TREE_HANDLERS, Call, type_name
+
+log = logging.getLogger("ckptkeeper")
+
+_PLAIN_LEAVES = (jax.Array, np.ndarray, np.number, np.bool_, int, float, complex, str)
+
+
+def as_item(name: str, call: Call, cluster: Cluster, shared_disk: bool) -> Tree | Json | Files:
+    handler, args = call.handler, call.args
+    if type(handler) in TREE_HANDLERS:
+        nodes, _ = tree.flatten(args.item)
+        odd = [node for node in nodes if not isinstance(node.value, _PLAIN_LEAVES) and not tree.empty_kind(node.value)]
+        if nodes[0].path and not odd:
+            custom = json.loads(json.dumps(getattr(args, "custom_metadata", None)))
+            return Tree(_cast(args.item, args.save_args), type_name(handler), custom)
+        if odd:
+            _warn_once(name, type(odd[0].value).__name__)
+    elif type(handler) is ocp.JsonCheckpointHandler and vars(handler) == vars(ocp.JsonCheckpointHandler()):
+        return Json(args.item)
+    return Files(functools.partial(_write, call, cluster, shared_disk), type_name(handler), every_process=True)
+
+
+def _write(call: Call, cluster: Cluster, shared_disk: bool, scratch: Path) -> None:
+    """Handlers expect the processes to share one folder, which the primary's scratch folder is, except for buckets."""
+    folder = epath.Path(cluster.on_primary("folder", lambda: str(scratch)) if shared_disk else scratch)
+
+    def save() -> None:
+        call.run("save", folder)
+
+    def finalize() -> None:
+        if hasattr(call.handler, "finalize"):
+            call.handler.finalize(folder)
+
+    cluster.agree("handler", save, lambda _: finalize())
+
+
+def _cast(state: Any, save_args: Any) -> Any:
+    dtypes = {
+        node.path: dtype
+        for node in tree.flatten(save_args)[0]
+        if (dtype := getattr(node.value, "dtype", None)) is not None
+    }
+    if not dtypes:
+        return state
+
+    def cast(path: tree.Path, value: Any) -> Any:
+        if path not in dtypes or isinstance(value, str) or tree.empty_kind(value):
+            return value
+        return value.astype(dtypes[path]) if hasattr(value, "astype") else np.asarray(value, dtypes[path])[()]
+
+    nodes, treedef = tree.flatten(state)
+    return treedef.unflatten(cast(node.path, node.value) for node in nodes)
+
+
+@functools.cache
+def _warn_once(item: str, kind: str) -> None:
+    log.warning("Item %r holds a %s, so Orbax's own handler saves it, outside the memory budget.", item, kind)

@@ -1,0 +1,84 @@
+"""The steps that a manager reports. As in Orbax they are listed once, and a save counts from the moment it starts."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from ckptkeeper.format.orbax_files import METRICS_FILE
+from ckptkeeper.format.reading import read_orbax_json
+from ckptkeeper.retention import Step
+from ckptkeeper.run.run import Run
+from ckptkeeper.storage import Store, join
+
+
+@dataclass
+class Info:
+    """A step as Orbax's policies expect it."""
+
+    step: int
+    time: datetime
+    recorded: dict[str, float | None] = field(default_factory=dict)
+    """The metrics in the step's record."""
+    read_metrics: Callable[[], Any] = lambda: None
+
+    @functools.cached_property
+    def metrics(self) -> Any:
+        """As they were passed to `save`."""
+        return self.read_metrics()
+
+
+class Steps:
+    def __init__(self, store: Store, name: str) -> None:
+        self.store, self.run, self.folder = store, Run(store), name.format
+        self.pending: Info | None = None
+        """The latest save, until it has been waited for."""
+        self._pruning = False
+        self._infos: list[Info] | None = None
+
+    @property
+    def infos(self) -> list[Info]:
+        """Oldest first."""
+        if self._infos is None:
+            self._list(fresh=True)
+        return self._infos or []
+
+    def forget(self) -> None:
+        self._infos, self._pruning = None, self.pending is not None
+
+    def started(self, info: Info) -> None:
+        self.pending, self._pruning = info, True
+        self._list(fresh=False)
+
+    def finished(self) -> None:
+        if self.pending:
+            self.pending = self._infos = None
+
+    def stored(self) -> list[Step]:
+        """What is on disk now, under the names that this manager gives."""
+        return [step for step in self.run.listing().steps if self.is_named(step)]
+
+    def is_named(self, step: Step) -> bool:
+        return step.folder == self.folder(step.step)
+
+    def describe(self, step: Step) -> Info:
+        saved_at = datetime.fromtimestamp(step.saved_at, UTC)
+        return Info(step.step, saved_at, step.metrics, functools.partial(read_metrics, self.store, step.folder))
+
+    def _list(self, fresh: bool) -> None:
+        listing, pending = self.run.listing(fresh=fresh), self.pending
+        if pending and not listing.find(pending.step):
+            folder, time = self.folder(pending.step), pending.time.timestamp()
+            listing.steps.append(Step(pending.step, folder, saved_at=time, metrics=pending.recorded, nan_leaves=0))
+        steps = listing.steps
+        if self._pruning:  # the prune runs in the background, and perhaps in another process
+            verdicts = self.run.plan(listing, self.run.policy()).verdicts
+            steps = [verdict.step for verdict in verdicts if verdict.action != "drop"]
+        named = filter(self.is_named, steps)
+        self._infos = [pending if pending and one.step == pending.step else self.describe(one) for one in named]
+
+
+def read_metrics(store: Store, folder: str) -> Any:
+    key = join(folder, METRICS_FILE)
+    return read_orbax_json(store, key) if store.exists(key) else None
