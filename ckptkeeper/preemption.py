@@ -1,26 +1,41 @@
 """Catching the signals that mean preemption, without ever swallowing one."""
 
+import multiprocessing.util
 import os
 import signal
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 DEFAULT_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_DISMISSAL = signal.SIGURG  # harmless to every other child: by default it is ignored
 
 _installed: "weakref.WeakKeyDictionary[SignalWatch, None]" = weakref.WeakKeyDictionary()
 
 
-def worker_init_fn(worker_id: int = 0, signals: Iterable[int] = DEFAULT_SIGNALS) -> None:
-    """For PyTorch's `DataLoader(worker_init_fn=...)`: keeps a worker alive when the whole job is signalled.
+def worker_init_fn(*worker: int, signals: Iterable[int] = DEFAULT_SIGNALS) -> None:
+    """For a data loader's `worker_init_fn`: keeps a worker alive when the whole job is signalled.
 
-    Otherwise it dies, and PyTorch raises in the main thread in the middle of the last save. The workers still end
-    with their parent.
+    Otherwise it dies, and the train loop may never reach its last save. The workers still end with their parent.
     """
+    signal.signal(_DISMISSAL, lambda *_: os._exit(0))
     for number in signals:
         signal.signal(number, signal.SIG_IGN)
+
+
+def _dismiss_workers() -> None:
+    for child in multiprocessing.active_children():
+        if child.daemon and child.pid:
+            with suppress(ProcessLookupError):
+                os.kill(child.pid, _DISMISSAL)
+
+
+def _dismiss_workers_at_exit(_: object = None) -> None:
+    """At exit `multiprocessing` sends its daemons SIGTERM, and would wait for ever for those that ignore it."""
+    multiprocessing.util.Finalize(None, _dismiss_workers, exitpriority=0)
 
 
 class SignalWatch:
@@ -43,29 +58,37 @@ class SignalWatch:
         self._restore()
         if self.received and not self.handled:
             self.handled = True
+            is_fatal = signal.getsignal(self.received) == signal.SIG_DFL
             os.kill(os.getpid(), self.received)
+            if is_fatal and os.getpid() == 1:  # the kernel spares a container's first process
+                raise SystemExit(128 + self.received)
 
     def _restore(self) -> None:
         self._closed = True
         if threading.current_thread() is threading.main_thread():
             for number, previous in self._previous.items():
-                if signal.getsignal(number) == self._on_signal:
+                if signal.getsignal(number) in (self._on_signal, _overlook):
                     signal.signal(number, previous)
 
     def _on_signal(self, number: int, frame: Any) -> None:
         previous = self._previous.get(number)
         if not self._closed:
-            if not self.received:
-                self.received_at, self.received = time.monotonic(), number
-                self._notify(number)
-            # Another open Keeper in this process must hear of it too.
-            if isinstance(other := getattr(previous, "__self__", None), SignalWatch) and not other._closed:
-                other._on_signal(number, frame)
+            # PyTorch's handler raises in the main thread, wherever that is, once the signal has killed a data worker.
+            if callable(handler := signal.getsignal(signal.SIGCHLD)) and handler is not _overlook:
+                self._previous.setdefault(signal.SIGCHLD, signal.signal(signal.SIGCHLD, _overlook))
+            for watch in list(_installed):  # every open Keeper in this process must hear of it
+                if number in watch._previous and not watch._closed and not watch.received:
+                    watch.received_at, watch.received = time.monotonic(), number
+                    watch._notify(number)
         elif callable(previous):  # closed off the main thread, or with another handler on top of ours
             previous(number, frame)
         elif previous == signal.SIG_DFL:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+
+
+def _overlook(number: int, frame: Any) -> None:
+    pass
 
 
 def _restore_in_child() -> None:
@@ -75,3 +98,7 @@ def _restore_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_restore_in_child)
+_dismiss_workers_at_exit()
+multiprocessing.util.register_after_fork(
+    _dismiss_workers, _dismiss_workers_at_exit
+)  # the trainer may be a child itself

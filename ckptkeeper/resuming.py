@@ -36,6 +36,8 @@ class Resumer:
         def find() -> Step | None:
             steps = self._run.listing().steps
             found = [step for step in steps if not step.thinned and (below is None or step.step < below)]
+            if below is None:
+                self._warn_of_vanished(steps)
             if steps and not found and below is None:
                 raise DamagedCheckpoint(
                     f"{self._store.url} has only thinned steps, which cannot be resumed. Nothing was changed. "
@@ -48,6 +50,7 @@ class Resumer:
     def resume(self, step: Step | None, target: Target, options: Options, tracker: Tracker) -> tuple[Any, int]:
         """Tries `step`, then older ones. Damaged steps are set aside only once an intact one is restored."""
         damage: list[str] = []
+        oldest = None
         while step:
             try:
                 state, tracked, problem = self.together(partial(self._read, step, target, options))
@@ -58,10 +61,11 @@ class Resumer:
                 self._cluster.agree("tracked", partial(tracker.restore, tracked, problem))
                 self._cluster.on_primary("settle", partial(self._settle, step))
                 return state, step.step
-            step = self.candidate(below=step.step)
-        advice = (
-            "Nothing was changed. Copy in a good step, or to start from scratch call rewind(0) or use another folder."
-        )
+            oldest, step = step, self.candidate(below=step.step)
+        restart = "call rewind(0)"
+        if oldest and oldest.step == 0:  # which a rewind to 0 keeps
+            restart = f"move {self._store.path(oldest.folder)} away and {restart}"
+        advice = f"Nothing was changed. Copy in a good step, or to start from scratch {restart} or use another folder."
         raise DamagedCheckpoint(bulleted(f"No step of {self._store.url} is intact:", damage, advice))
 
     def together(self, read: Callable[[], Any]) -> Any:
@@ -74,6 +78,11 @@ class Resumer:
     def _run(self) -> Run:
         assert self._writer
         return self._writer.run
+
+    def _warn_of_vanished(self, steps: list[Step]) -> None:
+        manifest, newest = self._run.manifest(), steps[-1].step if steps else -1
+        if gone := [number for number in (manifest.steps if manifest else ()) if number > newest]:
+            log.warning("Step %d of %s has gone, and ckptkeeper did not delete it.", max(gone), self._store.url)
 
     def _read(self, step: Step, target: Target, options: Options) -> tuple[Any, bytes | None, str | None]:
         if step.damage:

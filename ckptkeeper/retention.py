@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, Literal
 
 import msgspec
@@ -154,9 +155,21 @@ class Decision:
     """One for each step, oldest first."""
     warnings: list[str] = field(default_factory=list)
 
-    @property
+    @cached_property
     def changes(self) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if verdict.action != "keep"]
+
+    def sparing(self, reasons: Mapping[str, str], warnings: Sequence[str] = ()) -> "Decision":
+        """The same, except that the folders in `reasons` stay as they are."""
+        if not reasons:
+            return self
+        verdicts = [
+            Verdict(verdict.step, "keep", (reasons[verdict.step.folder],))
+            if verdict.step.folder in reasons
+            else verdict
+            for verdict in self.verdicts
+        ]
+        return Decision(verdicts, [*self.warnings, *warnings])
 
     @property
     def freed_bytes(self) -> int:

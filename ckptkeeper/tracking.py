@@ -22,15 +22,17 @@ _PROTOCOLS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
 class Tracker:
     def __init__(self) -> None:
         self._objects: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {}
-        self._unclaimed: dict[str, Any] = {}
+        self._unclaimed: dict[str, Any] | None = None
         self._problem: str | None = None
 
     def add(self, objects: Mapping[str, Any]) -> None:
         """An object that is added after the resume gets its state at once."""
         for name, tracked in objects.items():
-            self._objects[name] = get, _ = _accessors(name, tracked)
-            self._put_back(name)
+            get, put = _accessors(name, tracked)
+            if name not in self._objects:
+                self._put_back(name, put)
             _encode(get(), name)  # refuses now what the first save would refuse
+            self._objects[name] = get, put
 
     def capture(self) -> bytes | None:
         states = {name: _encode(get(), name) for name, (get, _) in self._objects.items()}
@@ -39,16 +41,18 @@ class Tracker:
     def restore(self, data: bytes | None, problem: str | None = None) -> None:
         """`problem` says why the states that were saved cannot be used. It matters only if something is tracked."""
         self._unclaimed, self._problem = json.loads(data) if data else {}, problem
-        if not problem and (missing := [name for name in self._objects if name not in self._unclaimed]):
-            log.warning("The checkpoint has no state for %s, which therefore start afresh.", missing)
-        for name in self._objects:
-            self._put_back(name)
+        for name, (_, put) in self._objects.items():
+            self._put_back(name, put)
 
-    def _put_back(self, name: str) -> None:
+    def _put_back(self, name: str, put: Callable[[Any], object]) -> None:
         if self._problem:
             raise StateMismatch(self._problem)
+        if self._unclaimed is None:
+            return
         if name in self._unclaimed:
-            self._objects[name][1](_decode(self._unclaimed.pop(name)))
+            put(_decode(self._unclaimed.pop(name)))
+        else:
+            log.warning("The checkpoint has no state for %r, which therefore starts afresh.", name)
 
 
 def _accessors(name: str, tracked: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:

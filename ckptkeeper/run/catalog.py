@@ -1,9 +1,11 @@
 """Telling what the folders in a run are: steps, leftovers, or none of our business. Writes nothing."""
 
 import json
+import threading
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ckptkeeper.errors import DamagedCheckpoint
@@ -13,9 +15,9 @@ from ckptkeeper.format.orbax_files import METRICS_FILE, METRICS_ITEM, SIGNATURE,
 from ckptkeeper.retention import Step
 from ckptkeeper.run import layout
 from ckptkeeper.run.documents import read_record
-from ckptkeeper.run.layout import PIN, RECORD, Record
+from ckptkeeper.run.layout import PIN, RECORD, Manifest, Record
 from ckptkeeper.run.metrics import flatten_metrics
-from ckptkeeper.storage import MARKER, Store, join
+from ckptkeeper.storage import MARKER, Entry, Store, join
 from ckptkeeper.threads import map_parallel
 
 
@@ -58,44 +60,53 @@ class Catalog:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._lock = threading.Lock()
         self._known: dict[str, Step] = {}
+        self._run_id: str | None = None
+        self.indexed: set[int] = set()
+        """The steps that the manifest listed at the last scan."""
 
     def forget(self, folders: Iterable[str] | None = None) -> None:
-        gone = set(self._known if folders is None else folders)
-        self._known = {name: step for name, step in self._known.items() if name not in gone}
+        with self._lock:
+            for folder in list(self._known) if folders is None else folders:
+                self._known.pop(folder, None)
 
-    def forget_foreign(self, numbers: Collection[int]) -> None:
-        self._known = {name: step for name, step in self._known.items() if step.owned or step.step not in numbers}
+    def confirm(self, step: Step) -> bool:
+        """Whether the folder of one of the run's own steps still says the same."""
+        return _examine(self._store, step.folder, self._run_id).step == step
 
-    def confirm(self, step: Step, run_id: str | None) -> bool:
-        """Whether the step's folder still says the same."""
-        return _examine(self._store, step.folder, run_id if step.owned else None).step == step
+    def scan(self, manifest: Manifest | None) -> Listing:
+        with self._lock:
+            self._run_id, indexed = (manifest.run_id, set(manifest.steps)) if manifest else (None, set())
+            news, self.indexed = indexed - self.indexed, indexed
+            for step in [step for step in self._known.values() if not step.owned and step.step in news]:
+                del self._known[step.folder]  # perhaps adopted by another process
+            while True:
+                if listing := self._try_scan():
+                    return listing
 
-    def scan(self, run_id: str | None) -> Listing:
-        entries = {entry.name: entry for entry in self._store.entries("") if entry.is_folder}
-        shadows: dict[str, list[str]] = {}
-        orbax_leftovers = []
-        for name in (name for name in entries if layout.TEMPORARY in name and not entries[name].is_link):
-            match = layout.SHADOW_NAME.fullmatch(name)
-            if match and layout.STEP_NAME.fullmatch(match["folder"]):
-                shadows.setdefault(match["folder"], []).append(match["token"])
-            elif layout.STEP_NAME.fullmatch(name.partition(layout.TEMPORARY)[0]):
-                orbax_leftovers.append(name)
-
-        steps = {name: step for name, step in self._known.items() if name in entries and name not in shadows}
-        unread = [name for name in entries if name not in steps and layout.STEP_NAME.fullmatch(name)]
+    def _try_scan(self) -> Listing | None:
+        """None if a folder went away meanwhile: it looked damaged or empty, and a newer step has taken its place."""
+        known, entries = self._known, self._folders()
+        shadows, orbax_leftovers = _temporary([entries[name] for name in entries.keys() - known.keys()])
+        for name in (known.keys() - entries.keys()) | shadows.keys():
+            known.pop(name, None)
+        unread = sorted(filter(layout.STEP_NAME.fullmatch, entries.keys() - known.keys()), key=_number)
 
         def read(name: str) -> _Folder:
-            link = entries[name].is_link
-            return _examine(self._store, name, None if link else run_id, () if link else shadows.get(name, ()))
+            if entries[name].is_link:
+                return _examine(self._store, name, None)
+            return _examine(self._store, name, self._run_id, shadows.get(name, ()))
 
         # Local reads of small files hold the GIL most of the time, so threads only slow them down.
         folders = list(map(read, unread)) if self._store.renames else map_parallel(read, unread, self._store.threads)
         found = dict(zip(unread, folders, strict=True))
-        steps |= {name: folder.step for name, folder in found.items() if folder.step}
-        self._known = {
-            name: step for name, step in steps.items() if name not in found or not found[name].undeleted_items
-        }
+        odd = [name for name, one in found.items() if not one.unfinished and not (one.step and one.step.owned)]
+        if self._moved(odd, found, shadows):
+            return None
+        known |= {name: one.step for name, one in found.items() if one.step and not one.undeleted_items}
+        steps = [*known.values(), *(one.step for one in found.values() if one.step and one.undeleted_items)]
+        steps += self._gutted([name for name in odd if not found[name].step and not entries[name].is_link], steps)
 
         leftovers = [
             Leftover(_number(name), (join(name, item),)) for name in found for item in found[name].undeleted_items
@@ -103,8 +114,57 @@ class Catalog:
         for name, tokens in shadows.items():
             remnant = [name] if name in found and found[name].unfinished else []
             leftovers.append(Leftover(_number(name), (*remnant, *(layout.shadow(name, token) for token in tokens))))
-        ordered = sorted(steps.values(), key=lambda step: (step.step, step.owned, -len(step.folder)))
-        return Listing(ordered, leftovers, orbax_leftovers)
+        steps.sort(key=attrgetter("step"))
+        if len({step.step for step in steps}) < len(steps):
+            steps.sort(key=lambda step: (step.step, step.owned, -len(step.folder), step.folder))
+        return Listing(steps, leftovers, orbax_leftovers)
+
+    def _folders(self) -> dict[str, Entry]:
+        return {entry.name: entry for entry in self._store.entries("") if entry.is_folder}
+
+    def _moved(self, odd: list[str], found: dict[str, _Folder], shadows: Collection[str]) -> bool:
+        """Whether one of the `odd` folders has gone, or has begun to, since it was listed."""
+        suspects = [name for name in odd if (step := found[name].step) is None or step.damage or step.saved_at == 0]
+        if not suspects:
+            return False
+        now = self._folders()
+        shadowed = _temporary([entry for name, entry in now.items() if layout.TEMPORARY in name])[0].keys()
+        return any(name not in now or (name in shadowed) != (name in shadows) for name in suspects)
+
+    def _gutted(self, folders: list[str], steps: list[Step]) -> list[Step]:
+        """Indexed steps whose folders are still there, without their files, as a purge of scratch space leaves them."""
+        names = [name for name in folders if name.isdigit() and int(name) in self.indexed]
+        numbers = {step.step for step in steps} if names else set()
+        missing = RECORD if self._store.renames else MARKER
+        return [
+            Step(int(name), name, owned=False, damage=f"{self._store.path(join(name, missing))} is missing.")
+            for name in names
+            if int(name) not in numbers
+        ]
+
+
+def _temporary(entries: list[Entry]) -> tuple[dict[str, list[str]], list[str]]:
+    """The tokens of each step's shadows, and the names of stock Orbax's temporary folders."""
+    shadows: dict[str, list[str]] = {}
+    orbax_leftovers = []
+    for name in sorted(entry.name for entry in entries if layout.TEMPORARY in entry.name and not entry.is_link):
+        match = layout.SHADOW_NAME.fullmatch(name)
+        if match and layout.STEP_NAME.fullmatch(match["folder"]):
+            shadows.setdefault(match["folder"], []).append(match["token"])
+        elif layout.STEP_NAME.fullmatch(name.partition(layout.TEMPORARY)[0]):
+            orbax_leftovers.append(name)
+    return shadows, orbax_leftovers
+
+
+def _is_part_of_shadow(store: Store, folder: str, names: set[str], tokens: Collection[str]) -> bool:
+    """For a folder with none of our own files. Someone else may have made it while its step was being saved."""
+    for token in tokens:
+        with suppress(DamagedCheckpoint):
+            if record := read_record(store, layout.shadow(folder, token)):
+                return all(
+                    name in record.items or name == METRICS_ITEM or name.startswith("ckptkeeper-") for name in names
+                )
+    return False
 
 
 def _examine(store: Store, folder: str, run_id: str | None, shadow_tokens: Collection[str] = ()) -> _Folder:
@@ -119,10 +179,13 @@ def _examine(store: Store, folder: str, run_id: str | None, shadow_tokens: Colle
         damage = str(error)
     ours = RECORD in names or written_by_us(store, folder)
 
-    # A rename that copies, or a bucket, leaves part of a step beside its shadow. Stock Orbax's steps are never that.
-    has_shadow = (
-        record.token in shadow_tokens if record else bool(shadow_tokens) and (ours or STEP_METADATA not in names)
-    )
+    # A bucket, or a rename that copies, leaves part of a step beside its shadow. Stock Orbax's steps are never that.
+    if not store.renames and MARKER not in names:
+        return _Folder(unfinished=bool(shadow_tokens) and not pinned and (ours or STEP_METADATA not in names))
+    if record:
+        has_shadow = record.token in shadow_tokens
+    else:
+        has_shadow = bool(shadow_tokens) and (ours or _is_part_of_shadow(store, folder, names, shadow_tokens))
     if has_shadow and MARKER not in names and not pinned:
         return _Folder(unfinished=True)
 
@@ -137,7 +200,7 @@ def _examine(store: Store, folder: str, run_id: str | None, shadow_tokens: Colle
         return _Folder(Step(number, folder, owned=False, pinned=pinned, damage=damage))
     items = (join(folder, entry.name, TREE_METADATA) for entry in entries if entry.is_folder)
     is_orbax = bool(names & {STEP_METADATA, TREE_METADATA}) or any(map(store.exists, items))
-    if is_orbax and (store.renames or MARKER in names):
+    if is_orbax:
         return _Folder(_describe_foreign(store, number, folder, pinned, names))
     return _Folder()
 

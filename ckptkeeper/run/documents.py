@@ -51,9 +51,11 @@ def require_record(store: Store, folder: str) -> Record:
     raise DamagedCheckpoint(f"{store.path(join(folder, RECORD))} is missing.")
 
 
-def update_record(store: Store, folder: str, change: Callable[[Record], Record]) -> None:
+def update_record(store: Store, folder: str, change: Callable[[Record], Record]) -> Record:
+    """Returns the record as it was before."""
     record, data = _read(store, join(folder, RECORD), Record)
     swap(store, join(folder, RECORD), encode_document(change(record)), data)
+    return record
 
 
 def swap(store: Store, key: str, data: bytes, expected: bytes | None) -> None:

@@ -9,6 +9,8 @@ import msgspec
 MANIFEST = "ckptkeeper.json"
 RECORD = "ckptkeeper-step.json"
 PIN = "ckptkeeper-pinned"
+RULE_PIN = "kept by Orbax's "
+"""Starts the note of a pin that the stand-in manager made for a rule, and may release."""
 
 PRIVATE = ".ckptkeeper"
 RUN_ID = f"{PRIVATE}/run-id"

@@ -1,8 +1,8 @@
 """Claims on a run that end with their holder, on any node, and without `flock`.
 
 A lease is an empty file whose name says who holds it, so it can be made on a full disk. The holder touches it every
-few seconds. On the holder's machine its process id tells whether it lives; elsewhere the touches do. Deleting the
-file supersedes the holder, who finds out at its next `check`.
+few seconds. On the holder's machine its process id tells at once that it has died; elsewhere the touches tell.
+Deleting the file supersedes the holder, who finds out at its next `check`.
 """
 
 import functools
@@ -13,7 +13,7 @@ import secrets
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +34,13 @@ EXPIRY_SECONDS = 120.0
 """So is one whose last touch is this old. The margin is for clocks that disagree."""
 
 _NAME = re.compile(r"([a-z0-9-]+)~([^~]*)~([0-9]{1,9})~([0-9]{1,12})~([0-9a-f]{8})~([0-9a-f]{8})~([0-9a-f]+)")
+
+_released: set[str] = set()
+"""The nonces of this process's leases whose files could not be removed."""
+
+
+def reader(step: int) -> str:
+    return f"{READER}-{step}"
 
 
 class Holder(NamedTuple):
@@ -57,15 +64,19 @@ class Holder(NamedTuple):
         """Whether the holder lives, or None if this machine cannot tell."""
         if self.machine != _machine():
             return None
+        if self.nonce in _released:
+            return False
         try:
             process = psutil.Process(int(self.pid))
-            if process.status() == psutil.STATUS_ZOMBIE or abs(process.create_time() - int(self.started)) > 5:
+            if process.status() == psutil.STATUS_ZOMBIE:
                 return False
+            same_process = abs(process.create_time() - int(self.started)) < 2  # a step of the clock changes it too
         except psutil.NoSuchProcess:
             return None if Path("/proc/self").exists() and not Path("/proc/1").exists() else False  # hidepid
         except psutil.AccessDenied:
             return None
-        return True if self.root == _digest(store.url) else None
+        # A suspended trainer keeps its run, but a suspended editor or reader must not hold up training.
+        return True if same_process and self.kind == WRITER and self.root == _digest(store.url) else None
 
     def is_alive(self, store: Store) -> bool:
         """A quick answer that errs towards alive."""
@@ -105,9 +116,11 @@ class Lease:
         while True:
             if not (rivals := _live_holders(store, kind, watched)):
                 lease = cls(store, kind)
-                if holders(store, kind) == [lease.holder]:
-                    return lease
-                lease.release()
+                with ExitStack() as retreat:
+                    retreat.callback(lease.release)
+                    if holders(store, kind) == [lease.holder]:
+                        retreat.pop_all()
+                        return lease
             elif time.monotonic() >= deadline and (known := [rival for rival, sure in rivals if sure]):
                 raise RunLocked(
                     f"{store.url} is being written by {known[0]}, which is still running after {patience:.0f} s. "
@@ -122,13 +135,16 @@ class Lease:
             raise RunLocked(
                 f"This process no longer holds {self._store.url}: "
                 f"{f'{successor} has taken over' if successor else 'its lock file has gone'}. "
-                "It can neither save nor delete there. Stop it, or open a new Keeper."
+                "It can neither save nor delete there. Stop it, or open the run again."
             )
 
     def release(self) -> None:
         self.ended.set()
-        with suppress(CheckpointError):  # a file that stays behind is taken for a dead holder's
-            self._store.delete(self.holder.key)
+        if self.holder.pid == str(os.getpid()):  # a forked child that unwinds must not give up its parent's lease
+            try:
+                self._store.delete(self.holder.key)
+            except CheckpointError:
+                _released.add(self.holder.nonce)
 
     def _beat(self) -> None:
         while not self.ended.wait(BEAT_SECONDS):

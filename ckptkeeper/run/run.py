@@ -11,15 +11,14 @@ from msgspec.structs import replace
 
 from ckptkeeper.errors import CheckpointError, InsufficientDisk, NoCheckpoint, StorageError
 from ckptkeeper.format.checksums import encode_document
-from ckptkeeper.retention import Decision, Keep, Step, Verdict, decide
-from ckptkeeper.run import layout, lease
+from ckptkeeper.retention import Decision, Keep, Step, Verdict
+from ckptkeeper.run import layout, lease, pruning
 from ckptkeeper.run.catalog import Catalog, Leftover, Listing
 from ckptkeeper.run.documents import (
     ensure_manifest,
     policy_of,
     read_manifest,
     read_record,
-    require_record,
     swap,
     update_manifest,
     update_record,
@@ -54,7 +53,6 @@ class Run:
         self.fence: Callable[[], None] = lambda: None
         """Raises if this process has lost the right to change the run."""
         self._catalog = Catalog(store)
-        self._indexed: set[int] = set()
 
     # Reading
 
@@ -69,7 +67,7 @@ class Run:
         """Unless `fresh`, the steps that were read before are not read again."""
         if fresh:
             self._catalog.forget()
-        return self._scan(self.manifest())
+        return self._catalog.scan(self.manifest())
 
     def find(self, number: int) -> Step:
         listing = self.listing(fresh=False)
@@ -96,15 +94,7 @@ class Run:
 
     def plan(self, listing: Listing, policy: Keep | None) -> Decision:
         """The policy's verdicts, except that a step stays while someone reads it."""
-        decision = decide(listing.steps, policy)
-        if not decision.changes:
-            return decision
-        held = {one.kind for one in lease.holders(self.store, lease.READER) if one.is_alive(self.store)}
-        verdicts = [
-            Verdict(v.step, "keep", ("being read",)) if v.action != "keep" and _reader(v.step.step) in held else v
-            for v in decision.verdicts
-        ]
-        return Decision(verdicts, decision.warnings)
+        return pruning.plan(self.store, listing, policy)
 
     def reclaimable(self, listing: Listing) -> list[Leftover]:
         """The leftovers that cannot be a live writer's save in flight."""
@@ -118,7 +108,7 @@ class Run:
         hold = None
         with suppress(CheckpointError, OSError):
             if number is not None and self.store.exists(layout.RUN_ID):
-                hold = lease.Lease(self.store, _reader(number))
+                hold = lease.Lease(self.store, lease.reader(number))
         try:
             yield
         finally:
@@ -128,14 +118,20 @@ class Run:
     # Changing
 
     @contextmanager
-    def editing(self) -> Iterator[None]:
-        """Excludes other editors, for a moment. Not re-entrant."""
+    def editing(self) -> Iterator[Callable[[], None]]:
+        """Excludes other editors, for a moment. Not re-entrant. Yields a check that the right still holds."""
         lock = None
         with suppress(InsufficientDisk):  # where no file can be made, no pin or manifest can be either
             lock = lease.Lease.exclusive(self.store, lease.EDITOR, _EDIT_PATIENCE)
+
+        def fence() -> None:
+            self.fence()
+            if lock:
+                lock.check()
+
         try:
             self.fence()
-            yield
+            yield fence
         finally:
             if lock:
                 lock.release()
@@ -157,7 +153,7 @@ class Run:
             step = self._editable(number)
             key = join(step.folder, PIN)
             before = self.store.read(key) if self.store.exists(key) else None
-            if note or before is None:
+            if note or before is None or before.startswith(layout.RULE_PIN.encode()):
                 swap(self.store, key, note.encode(errors="replace"), before)
         self.note("pin", step=number, note=note)
 
@@ -173,13 +169,14 @@ class Run:
                 raise NoCheckpoint(f"Step {number} of {self.store.url} is not this run's. Adopt it first.")
             self._rewrite_record(step, lambda record: replace(record, metrics=record.metrics | metrics))
 
-    def adopt(self, numbers: Collection[int] | None = None) -> list[Step]:
+    def adopt(self, numbers: Collection[int] | None = None, *, folders: Collection[str] | None = None) -> list[Step]:
         """Makes foreign steps (by default all) the run's own, so that its policy may delete them. Returns them."""
         with self.editing():
             run_id = ensure_manifest(self.store).run_id
             links = {entry.name for entry in self.store.entries("") if entry.is_link}
             foreign = [s for s in self.listing().steps if not s.owned and not s.damage and s.folder not in links]
             adopted = [step for step in foreign if numbers is None or step.step in numbers]
+            adopted = [step for step in adopted if folders is None or step.folder in folders]
             for step in adopted:
                 self._adopt(step, run_id)
             self._reindex(self.listing().steps)
@@ -189,12 +186,13 @@ class Run:
 
     def set_aside(self, steps: Iterable[Step], reason: str) -> None:
         """Moves steps out of the run without deleting them. `reason` is one word."""
-        with self.editing():
+        with self.editing() as fence:
             ensure_manifest(self.store)
             for step in sorted(steps, key=lambda step: -step.step):
-                whose = "own" if step.owned or (step.damage and step.step in self._indexed) else "foreign"
+                fence()
+                whose = "own" if self._is_own(step) else "foreign"
                 folder = join(layout.ASIDE, f"{step.step}-{reason}-{whose}-{secrets.token_hex(4)}")
-                self.store.move(step.folder, folder)
+                self.store.move(step.folder, folder, pruning.shadow_of(self.store, step))
                 self._catalog.forget([step.folder])
                 self.note("aside", step=step.step, reason=reason, folder=folder)
             self._reindex(self.listing(fresh=False).steps)
@@ -205,70 +203,50 @@ class Run:
         `only` limits that to the folders of a plan that someone has approved. Returns what was done, and what is
         left to hand to `delete`: the slow part, which needs no lock.
         """
-        with self.editing():
-            decision, listing = self._confirmed_plan(policy)
+        with self.editing() as fence:
+            manifest = self.manifest()
+            decision, listing = pruning.confirmed_plan(
+                self.store, self._catalog, manifest, policy or policy_of(manifest)
+            )
             if only is not None:
                 verdicts = [v for v in decision.verdicts if v.action == "keep" or v.step.folder in only]
                 decision = Decision(verdicts, decision.warnings)
-            dropped = {verdict.step.folder for verdict in decision.changes if verdict.action == "drop"}
-            with suppress(InsufficientDisk):  # the index can wait; a full disk needs the prune
-                self._reindex(step for step in listing.steps if step.folder not in dropped)
-            for verdict in decision.changes:
-                kind = "thin" if verdict.action == "thin" else "delete"
-                self.events.add(kind, **_particulars(verdict.step), reason=", ".join(verdict.reasons))
-            self.events.flush()
-            garbage = []
-            for verdict in sorted(decision.changes, key=lambda verdict: verdict.action):  # drops make room to thin
-                self.fence()
-                garbage += self._thin(verdict) if verdict.action == "thin" else [self._withdraw(verdict.step)]
-                self._catalog.forget([verdict.step.folder])
-        return decision, self.reclaimable(listing) + garbage
+            return self._carry_out(decision, listing, fence)
+
+    def remove(self, number: int) -> list[Leftover]:
+        """Takes out one step that the user has named, whatever the policy says. Returns what to hand to `delete`."""
+        with self.editing() as fence:
+            self._editable(number)
+            listing = self.listing(fresh=False)
+            step = self.find(number)
+            if step.pinned or not (step.owned or step.damage):
+                why = "is pinned. Unpin it first" if step.pinned else "is not this run's. Adopt it first"
+                raise CheckpointError(f"Step {number} of {self.store.url} {why}.")
+            done, garbage = self._carry_out(Decision([Verdict(step, "drop", ("deleted by name",))]), listing, fence)
+        if done.warnings:
+            raise StorageError(done.warnings[0])
+        return garbage
 
     def delete(self, leftover: Leftover) -> None:
-        for folder in leftover.folders:
-            self.store.delete_tree(folder)
+        pruning.delete(self.store, leftover)
 
     def delete_aside(self, aside: Aside) -> None:
         if aside.deletable:
-            self.store.delete_tree(aside.folder)
             self.note("delete", step=aside.step, reason=f"was set aside ({aside.reason})")
+            self.store.delete_tree(aside.folder)
 
-    def _confirmed_plan(self, policy: Keep | None) -> tuple[Decision, Listing]:
-        """A plan whose pinned and doomed steps have been read again since the lock was taken."""
-        manifest = self.manifest()
-        policy = policy or policy_of(manifest)
-        listing = self._scan(manifest)
-        confirmed: set[str] = set()
-        while True:
-            decision = self.plan(listing, policy)
-            doubtful = [v.step for v in decision.verdicts if v.action != "keep" or v.step.pinned]
-            doubtful = [step for step in doubtful if step.folder not in confirmed]
-            confirmed.update(step.folder for step in doubtful)
-            if all(self._catalog.confirm(step, manifest.run_id if manifest else None) for step in doubtful):
-                return decision, listing
-            self._catalog.forget(step.folder for step in doubtful)
-            listing = self._scan(manifest)
-
-    def _withdraw(self, step: Step) -> Leftover:
-        shadow = layout.shadow(step.folder, require_record(self.store, step.folder).token)
-        self.store.delete_tree(shadow)  # a backup that was synced twice can hold both
-        return Leftover(step.step, tuple(self.store.withdraw(step.folder, shadow)))
-
-    def _thin(self, verdict: Verdict) -> list[Leftover]:
-        """The record goes first: from then on the step is not resumed, and its extra items are leftovers."""
-        step, dropped = verdict.step, verdict.dropped_items
-
-        def thinned(record: Record) -> Record:
-            return replace(
-                record,
-                items={item: size for item, size in record.items.items() if item not in dropped},
-                shared={item: arrays for item, arrays in record.shared.items() if item not in dropped},
-                dropped_items=[*record.dropped_items, *dropped],
-            )
-
-        self._rewrite_record(step, thinned)
-        shadows = {item: layout.shadow(step.folder, layout.new_token()) for item in dropped}
-        return [Leftover(step.step, tuple(self.store.withdraw(join(step.folder, i), shadows[i]))) for i in dropped]
+    def _carry_out(
+        self, decision: Decision, listing: Listing, fence: Callable[[], None]
+    ) -> tuple[Decision, list[Leftover]]:
+        leftovers = self.reclaimable(listing)  # now, while no writer can commit one of them
+        dropped = {verdict.step.folder for verdict in decision.changes if verdict.action == "drop"}
+        with suppress(InsufficientDisk):  # the index can wait; a full disk needs the prune
+            self._reindex([step for step in listing.steps if step.folder not in dropped])
+        try:
+            done, garbage = pruning.carry_out(self.store, decision, self.events, fence)
+        finally:
+            self._catalog.forget([verdict.step.folder for verdict in decision.changes])
+        return done, leftovers + garbage
 
     def _adopt(self, step: Step, run_id: str) -> None:
         if read_record(self.store, step.folder):
@@ -294,16 +272,13 @@ class Run:
         self.events.add(kind, **details)
         self.events.flush()
 
-    def _scan(self, manifest: Manifest | None) -> Listing:
-        indexed = set(manifest.steps if manifest else ())
-        if news := indexed - self._indexed:  # perhaps adopted by another process
-            self._catalog.forget_foreign(news)
-        self._indexed = indexed
-        return self._catalog.scan(manifest.run_id if manifest else None)
+    def _is_own(self, step: Step) -> bool:
+        """Only the index can vouch for a step whose record is damaged."""
+        return step.owned or (step.damage is not None and step.step in self._catalog.indexed)
 
     def _reindex(self, steps: Iterable[Step]) -> None:
-        index = [step.step for step in steps if step.owned or (step.damage and step.step in self._indexed)]
-        if index or self._indexed:
+        index = [step.step for step in steps if step.owned or self._is_own(step)]
+        if index or self._catalog.indexed:
             update_manifest(self.store, lambda manifest: replace(manifest, steps=index))
 
 
@@ -311,11 +286,3 @@ def describe_steps(steps: list[Step]) -> str:
     numbers = [str(step.step) for step in steps]
     shown = numbers if len(numbers) <= 10 else [*numbers[:2], "...", *numbers[-7:]]
     return f"Its steps are {', '.join(shown)}." if numbers else "It has no steps."
-
-
-def _reader(number: int) -> str:
-    return f"{lease.READER}-{number}"
-
-
-def _particulars(step: Step) -> dict[str, object]:
-    return {"step": step.step, "bytes": step.size, "metrics": step.metrics}

@@ -2,16 +2,17 @@
 
 import logging
 import threading
+from contextlib import suppress
 from typing import NamedTuple
 
-from ckptkeeper.errors import CheckpointError, InsufficientDisk, NoCheckpoint, StepExists, StorageError
+from ckptkeeper.errors import CheckpointError, NoCheckpoint, StepExists, StorageError
 from ckptkeeper.format.checksums import encode_document
 from ckptkeeper.retention import Keep, Step
 from ckptkeeper.run import layout, lease
-from ckptkeeper.run.catalog import Leftover
+from ckptkeeper.run.catalog import Leftover, Listing
 from ckptkeeper.run.layout import RECORD, Record
 from ckptkeeper.run.run import Run
-from ckptkeeper.storage import join
+from ckptkeeper.storage import MARKER, join
 from ckptkeeper.threads import map_parallel, try_start
 
 log = logging.getLogger("ckptkeeper")
@@ -74,9 +75,15 @@ class Writer:
         map_parallel(lambda key: self._store.write(key, files[key]), list(files), self._store.threads)
         self._store.sync(list(files))
         with self.run.editing():
+            if self._store.renames and self._store.entries(draft.folder):
+                raise StepExists(
+                    f"Cannot commit step {draft.step}: something else wrote into {self._store.path(draft.folder)} "
+                    "during the save. Call wait() before adding files to a step, or save them as one of its Items."
+                )
             try:
                 self._store.publish(draft.folder, draft.shadow)
             except FileNotFoundError:
+                self.lease.check()
                 raise StorageError(
                     f"{self._store.path(draft.shadow)} was removed while step {draft.step} was being written into it."
                 ) from None
@@ -85,19 +92,20 @@ class Writer:
     def abort(self, draft: Draft) -> None:
         """Removes what a failed save wrote. What cannot be removed now is a leftover."""
         try:
-            for leftover in self.run.listing(fresh=False).leftovers:
-                if draft.shadow in leftover.folders:
-                    # A successor may be using the step's folder by now, but never this shadow.
-                    superseded = not self._store.exists(self.lease.holder.key)
-                    self.run.delete(Leftover(draft.step, (draft.shadow,)) if superseded else leftover)
-        except CheckpointError as error:
+            leftovers = self._look().leftovers
+            mine = next((left for left in leftovers if draft.shadow in left.folders), None)
+            # A successor may be using the step's folder by now, but never this shadow.
+            if mine is None or not self._store.exists(self.lease.holder.key):
+                mine = Leftover(draft.step, (draft.shadow,))
+            self._discard(mine)
+        except (CheckpointError, OSError) as error:
             log.warning("The unfinished step %d could not be removed: %s", draft.step, error)
 
     def prune(self) -> None:
         """Applies the stored policy. The deleting goes on in the background, and its failures only warn."""
         try:
             decision, garbage = self.run.prune()
-        except (StorageError, InsufficientDisk, OSError) as error:
+        except (CheckpointError, OSError) as error:  # the step is committed, so its save has not failed
             log.warning("Pruning %s failed, and is tried again after the next save: %s", self._store.url, error)
             return
         for warning in decision.warnings:
@@ -105,6 +113,15 @@ class Writer:
                 self._warned.add(warning[:40])
                 log.warning("%s: %s", self._store.url, warning)
         self._janitor.take(garbage)
+
+    def delete(self, number: int) -> None:
+        """Deletes one step now, even the newest or a damaged one, but not a pinned or a foreign one."""
+        self.wait()
+        try:
+            for leftover in self.run.remove(number):
+                self.run.delete(leftover)
+        finally:
+            self._look()
 
     def rewind(self, number: int) -> None:
         steps = self.run.listing().steps
@@ -130,23 +147,21 @@ class Writer:
         self.run.memory.flush()
         self.lease.release()
 
-    def _look(self) -> None:
-        steps = self.run.listing(fresh=False).steps
-        self.newest = steps[-1] if steps else None
+    def _look(self, *, fresh: bool = False) -> Listing:
+        listing = self.run.listing(fresh=fresh)
+        self.newest = listing.steps[-1] if listing.steps else None
+        return listing
 
     def _reclaim(self) -> None:
-        listing = self.run.listing()
-        self.newest = listing.steps[-1] if listing.steps else None
-        for leftover in listing.leftovers:
+        for leftover in self._look(fresh=True).leftovers:
+            self.lease.check()
             try:
-                if all(layout.TEMPORARY in folder for folder in leftover.folders):
-                    # Renamed first, so that a superseded writer that wakes up cannot publish half of it.
-                    fresh = [layout.shadow(str(leftover.step), layout.new_token()) for _ in leftover.folders]
-                    moved = map(self._store.withdraw, leftover.folders, fresh)
-                    leftover = Leftover(leftover.step, tuple(folder for folders in moved for folder in folders))
-                self.run.delete(leftover)
+                self._discard(leftover)
             except (CheckpointError, OSError) as error:
                 log.warning("A leftover of step %d could not be removed: %s", leftover.step, error)
+        if self.newest and self.newest.owned and not self._store.exists(marker := join(self.newest.folder, MARKER)):
+            with suppress(CheckpointError):  # a kill right after the commit's rename leaves it out
+                self._store.write(marker, b"")
         for entry in self._store.entries(""):
             if layout.MANIFEST_DRAFT.fullmatch(entry.name):
                 with self.run.editing():
@@ -154,6 +169,25 @@ class Writer:
         for reader in lease.holders(self._store, lease.READER):
             if not reader.is_alive(self._store):
                 self._store.delete(reader.key)
+
+    def _discard(self, leftover: Leftover) -> None:
+        """Deletes a leftover, in such a way that a superseded writer that wakes up cannot publish half of it."""
+        store = self._store
+        shadows = [folder for folder in leftover.folders if layout.TEMPORARY in folder]
+        remnants = [folder for folder in leftover.folders if folder not in shadows]
+        is_save = not self.newest or leftover.step > self.newest.step
+        if not shadows or (remnants if store.renames else not is_save):
+            self.run.delete(leftover)
+            return
+        for shadow in shadows:
+            fresh = layout.shadow(shadow.partition(layout.TEMPORARY)[0], layout.new_token())
+            with suppress(FileNotFoundError):  # a prune from the command line may have just deleted it
+                store.withdraw(shadow, fresh)
+            store.delete_tree(fresh if store.renames else shadow)
+        # On a bucket one shadow stays, without a claim, so that files that arrive late are a leftover too.
+        for remnant in remnants:
+            if not store.exists(join(remnant, MARKER)):
+                store.delete_tree(remnant, fresh)
 
 
 class _Janitor:
