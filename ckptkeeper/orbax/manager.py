@@ -93,7 +93,6 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         if self._options.read_only:
             raise ValueError("A read_only manager has no Keeper. Use ckptkeeper.load, or the command line.")
         keeper = self._open()
-        self.wait_until_finished()
         self.reload()  # the caller may be about to change the run
         return keeper
 
@@ -170,11 +169,10 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
                     step, state, metrics=numbers, custom_metadata=custom_metadata, orbax_metrics=written
                 )
         except BaseException:
-            if not self.is_saving_in_progress():
-                self._steps.finished()
+            self._steps.finished()
             raise
         self._declined, times = None, (began, max(began, self._finished_at.pop(previous, began)), time.time())
-        self._steps.started(info)
+        self._steps.started(info, self._handle)
         if blocking := self._handlers.blocking or not self._options.enable_async_checkpointing:
             self.wait_until_finished()
         self._logger.log_entry(save_entry(step, str(self.directory), times, blocking, self._preempted_at == step))
@@ -210,6 +208,7 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         if step not in self.all_steps():
             raise NoCheckpoint(f"Requested deleting a non-existent step: {step}.")
         keeper = self.keeper
+        self.wait_until_finished()
         self._cluster.on_primary("own", lambda: takeover.make_deletable(self._steps, int(step)))
         with like_orbax():
             keeper.delete(int(step))
@@ -242,8 +241,7 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
             if self._keeper and not self._keeper.closed:
                 self._keeper.wait()
         finally:
-            if not self.is_saving_in_progress():
-                self._steps.finished()
+            self._steps.finished()
 
     def cancel(self) -> None:
         """A save cannot be called back. Like Orbax when it is too late for that, this waits for it."""

@@ -19,6 +19,7 @@ from ckptkeeper.orbax.handlers import TREE_HANDLERS, Call, type_name
 log = logging.getLogger("ckptkeeper")
 
 _PLAIN_LEAVES = (jax.Array, np.ndarray, np.number, np.bool_, int, float, complex, str)
+_NEED_ONE_FOLDER = (*TREE_HANDLERS, ocp.ArrayCheckpointHandler, ocp.JaxRandomKeyCheckpointHandler)
 
 
 def as_item(name: str, call: Call, cluster: Cluster, shared_disk: bool) -> Tree | Json | Files:
@@ -33,6 +34,11 @@ def as_item(name: str, call: Call, cluster: Cluster, shared_disk: bool) -> Tree 
             _warn_once(name, type(odd[0].value).__name__)
     elif type(handler) is ocp.JsonCheckpointHandler and vars(handler) == vars(ocp.JsonCheckpointHandler()):
         return Json(args.item)
+    if cluster.processes > 1 and not shared_disk and isinstance(handler, _NEED_ONE_FOLDER):
+        raise ValueError(
+            f"Item {name!r}: ckptkeeper cannot run {type(handler).__name__} for several processes and a bucket. "
+            "Put its arrays or keys in a dict, and save that with StandardSave."
+        )
     return Files(functools.partial(_write, call, cluster, shared_disk), type_name(handler), every_process=True)
 
 

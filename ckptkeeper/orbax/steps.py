@@ -8,6 +8,7 @@ from typing import Any
 
 from ckptkeeper.format.orbax_files import METRICS_FILE
 from ckptkeeper.format.reading import read_orbax_json
+from ckptkeeper.reports import SaveHandle
 from ckptkeeper.retention import Step
 from ckptkeeper.run.run import Run
 from ckptkeeper.storage import Store, join
@@ -32,7 +33,7 @@ class Info:
 class Steps:
     def __init__(self, store: Store, name: str) -> None:
         self.store, self.run, self.folder = store, Run(store), name.format
-        self.pending: Info | None = None
+        self._pending: tuple[Info, SaveHandle] | None = None
         """The latest save, until it has been waited for."""
         self._pruning = False
         self._infos: list[Info] | None = None
@@ -45,15 +46,16 @@ class Steps:
         return self._infos or []
 
     def forget(self) -> None:
-        self._infos, self._pruning = None, self.pending is not None
+        self._infos, self._pruning = None, self._pending is not None
 
-    def started(self, info: Info) -> None:
-        self.pending, self._pruning = info, True
+    def started(self, info: Info, handle: SaveHandle) -> None:
+        self._pending, self._pruning = (info, handle), True
         self._list(fresh=False)
 
     def finished(self) -> None:
-        if self.pending:
-            self.pending = self._infos = None
+        """Unless the save is still in flight."""
+        if self._pending and self._pending[1].done():
+            self._pending = self._infos = None
 
     def stored(self) -> list[Step]:
         """What is on disk now, under the names that this manager gives."""
@@ -67,7 +69,9 @@ class Steps:
         return Info(step.step, saved_at, step.metrics, functools.partial(read_metrics, self.store, step.folder))
 
     def _list(self, fresh: bool) -> None:
-        listing, pending = self.run.listing(fresh=fresh), self.pending
+        # A save that has failed counts until its error is raised, which all processes do at the same call.
+        counts = self._pending and (not self._pending[1].done() or self._pending[1].unseen_error)
+        listing, pending = self.run.listing(fresh=fresh), self._pending[0] if self._pending and counts else None
         if pending and not listing.find(pending.step):
             folder, time = self.folder(pending.step), pending.time.timestamp()
             listing.steps.append(Step(pending.step, folder, saved_at=time, metrics=pending.recorded, nan_leaves=0))
