@@ -1,22 +1,31 @@
 """Putting together what the processes wrote: the step's table of contents and its other metadata."""
 
+import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 
-from ckptkeeper.format import chunks, orbax_files
+from ckptkeeper.engine.cutting import Chunk
+from ckptkeeper.format import chunks, grid, orbax_files
 from ckptkeeper.format.checksums import crc32c
 from ckptkeeper.format.contents import CONTENTS, Contents, Item
+
+_ROW = struct.Struct("<III?")
 
 
 class Part(msgspec.Struct, array_like=True):
     """What one process made durable. Arrays are numbered in the order of the step's items and leaves."""
 
-    chunks: list[tuple[int, int, int, bool]]
-    """For each: its array, its position in the grid, its checksum, and whether it holds NaN."""
+    chunks: bytes
+    """From `pack`."""
     files: dict[str, tuple[int, int]]
     shared: list[tuple[int, str, int]]
+
+
+def pack(own: list[Chunk]) -> bytes:
+    """Packed, because the primary process holds every chunk's row."""
+    return b"".join(_ROW.pack(chunk.array, chunk.position, chunk.checksum, chunk.has_nan) for chunk in own)
 
 
 class Assembled(NamedTuple):
@@ -38,15 +47,18 @@ def assemble(
 ) -> Assembled:
     arrays = [(name, leaf) for name, item in items.items() for leaf in item.leaves if leaf.is_array]
     shared: dict[str, dict[str, int]] = {}
+    writes = [bytearray(grid.count(leaf.shape, leaf.chunk)) for _, leaf in arrays]
+    for (_, leaf), counts in zip(arrays, writes, strict=True):
+        leaf.checksums = [0] * len(counts)
     for part in parts:
-        for array, position, checksum, has_nan in part.chunks:
+        for array, position, checksum, has_nan in _ROW.iter_unpack(part.chunks):
             leaf = arrays[array][1]
             leaf.checksums[position] = checksum
             leaf.has_nan |= has_nan
+            writes[array][position] += 1
         for array, identity, size in part.shared:
             shared.setdefault(arrays[array][0], {})[identity] = size
-    written = [(array, position) for part in parts for array, position, _, _ in part.chunks]
-    if not len(written) == len(set(written)) == sum(len(leaf.checksums) for _, leaf in arrays):
+    if any(counts.count(1) != len(counts) for counts in writes):
         raise AssertionError("The processes did not write each chunk exactly once.")
 
     files = json_files | orbax_files.step_files(items, metrics, custom_metadata, *times)

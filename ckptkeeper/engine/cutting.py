@@ -1,13 +1,12 @@
 """Cutting a snapshot's arrays into chunks, and sharing those out among the processes that hold them."""
 
-import itertools
-import math
-from collections.abc import Iterator
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from ckptkeeper.engine import devices, mapped, shardings
 from ckptkeeper.engine.snapshot import Array
@@ -64,7 +63,7 @@ class Chunk:
 
     def fill(self, file: np.ndarray) -> None:
         elements = self.elements(file)
-        if sum(math.prod(grid.extent(piece.place)) for piece in self.pieces) < elements.size:
+        if tuple(side.stop for side in self.pieces[-1].place) != elements.shape:  # an edge chunk is padded
             file.fill(0)
         for piece in self.pieces:
             piece.copy_to(grid.view(elements, piece.place))
@@ -72,23 +71,31 @@ class Chunk:
 
 
 def cut_arrays(arrays: list[Array], chunk_bytes: int, process: int, processes: int) -> list[Chunk]:
-    """Gives every leaf its grid, and returns the chunks that this process writes."""
-    turns = itertools.count()
+    """Gives every leaf its grid, and returns the chunks that this process writes.
+
+    The replicas of a shard take turns by the chunk's position, so they need no word between them.
+    """
     own: list[Chunk] = []
-    for index, array in enumerate(arrays):
-        leaf = array.leaf
-        leaf.chunk = choose_chunk(array, chunk_bytes, processes)
-        leaf.checksums = [0] * grid.count(leaf.shape, leaf.chunk)
-        size = chunks.file_size(leaf.chunk, chunks.dtype_named(leaf.dtype))
-        for position, cell, pieces in _share(array, turns, process, processes) if leaf.checksums else ():
-            own.append(Chunk(index, leaf, position, chunk_key(array.item, leaf, cell), size, pieces))
+    with jax.transfer_guard("allow"):
+        for index, array in enumerate(arrays):
+            leaf = array.leaf
+            leaf.chunk = choose_chunk(array, chunk_bytes, processes)
+            if 0 in leaf.shape:
+                continue
+            size, sources = chunks.file_size(leaf.chunk, chunks.dtype_named(leaf.dtype)), _sources(array)
+            for position, cell, parts in _layout(array.sharding, leaf.shape, leaf.chunk):
+                turn = index + position
+                holders = [part.replicas[turn % len(part.replicas)] for part in parts]
+                if holders[0] in sources if array.is_global else turn % processes == process:
+                    pieces = [Piece(sources[one], p.area, p.place) for one, p in zip(holders, parts, strict=True)]
+                    own.append(Chunk(index, leaf, position, chunk_key(array.item, leaf, cell), size, pieces))
     return own
 
 
 def choose_chunk(array: Array, chunk_bytes: int, processes: int) -> grid.Shape:
     leaf = array.leaf
     alone = processes == 1 or not array.is_global
-    shard = leaf.shape if alone and leaf.nbytes <= _ONE_FILE else _shard_shape(array)
+    shard = leaf.shape if alone and leaf.nbytes <= _ONE_FILE else _shard_shape(array.sharding, leaf.shape)
     axes = range(len(leaf.shape))
     # Cutting the axes with the longest strides first keeps each chunk compact in the source.
     order = sorted(axes, key=lambda axis: -abs(array.value.strides[axis])) if leaf.kind == "numpy" else axes
@@ -96,31 +103,44 @@ def choose_chunk(array: Array, chunk_bytes: int, processes: int) -> grid.Shape:
     return grid.chunk_shape(leaf.shape, shard, elements, tuple(order), alone)
 
 
-def _shard_shape(array: Array) -> grid.Shape:
-    if not array.sharding or len(array.sharding.device_set) == 1:
-        return array.leaf.shape
-    return grid.extent(next(iter(shardings.areas(array.sharding, array.leaf.shape).values())))
+class _Part(NamedTuple):
+    """What one shard gives to a chunk: a Piece, before one of the shard's replicas is chosen."""
+
+    replicas: list[Any]
+    area: grid.Region
+    place: grid.Region
 
 
-def _share(
-    array: Array, turns: Iterator[int], process: int, processes: int
-) -> Iterator[tuple[int, grid.Shape, list[Piece]]]:
-    """Every process runs the same count, so the replicas of a shard take turns without a word between them."""
-    leaf = array.leaf
-    sources = _sources(array)
-    layout = shardings.areas(array.sharding, leaf.shape) if array.sharding else {None: grid.whole(leaf.shape)}
-    shard = grid.extent(next(iter(layout.values())))
+_Cell = tuple[int, grid.Shape, list[_Part]]
+
+
+@functools.lru_cache(maxsize=256)  # layers and optimizer moments repeat a few shapes, save after save
+def _layout(sharding: Sharding | None, shape: grid.Shape, chunk: grid.Shape) -> list[_Cell]:
+    """The position, cell and parts of each chunk that this process holds, in C order."""
+    areas = shardings.areas(sharding, shape) if sharding else {None: grid.whole(shape)}
+    shard = _shard_shape(sharding, shape)
     replicas: dict[grid.Shape, list[Any]] = {}
-    for device in sorted(layout, key=lambda device: device and device.id):
-        replicas.setdefault(tuple(s.start // n for s, n in zip(layout[device], shard, strict=True)), []).append(device)
-    is_global = array.is_global
+    for device in sorted(areas, key=lambda device: device and device.id):
+        replicas.setdefault(tuple(s.start // n for s, n in zip(areas[device], shard, strict=True)), []).append(device)
 
-    for position, cell in enumerate(grid.cells(grid.whole(leaf.shape), leaf.chunk)):
-        turn, area = next(turns), grid.region(cell, leaf.shape, leaf.chunk)
-        holders = [group[turn % len(group)] for group in map(replicas.__getitem__, grid.cells(area, shard))]
-        if holders[0] in sources if is_global else turn % processes == process:
-            parts = [(device, grid.overlap(area, layout[device])) for device in holders]
-            yield position, cell, [Piece(sources[d], grid.within(p, layout[d]), grid.within(p, area)) for d, p in parts]
+    def part(area: grid.Region, holders: list[Any]) -> _Part:
+        common = grid.overlap(area, areas[holders[0]])
+        return _Part(holders, grid.within(common, areas[holders[0]]), grid.within(common, area))
+
+    local = {grid.origin(areas[one]): areas[one] for one in (sharding.addressable_devices if sharding else [None])}
+    found = []
+    for cell in sorted({cell for area in local.values() for cell in grid.cells(area, chunk)}):
+        area = grid.region(cell, shape, chunk)
+        found.append(
+            (grid.position(cell, shape, chunk), cell, [part(area, replicas[at]) for at in grid.cells(area, shard)])
+        )
+    return found
+
+
+def _shard_shape(sharding: Sharding | None, shape: grid.Shape) -> grid.Shape:
+    if not sharding or sharding.num_devices == 1:
+        return shape
+    return grid.extent(grid.resolve(next(iter(sharding.devices_indices_map(shape).values())), shape))
 
 
 def _sources(array: Array) -> dict[Any, Any]:
@@ -128,12 +148,11 @@ def _sources(array: Array) -> dict[Any, Any]:
     value, sharding = array.value, array.sharding
     if sharding is None:
         return {None: value}
-    if len(sharding.device_set) == 1:  # `addressable_shards` would tie the array into a reference cycle
-        shards = dict.fromkeys(sharding.device_set, value)
+    if sharding.num_devices == 1:  # `addressable_shards` would tie the array into a reference cycle
+        shards = dict.fromkeys(sharding.addressable_devices, value)
     else:
         shards = {shard.device: shard.data for shard in value.addressable_shards}
     if devices.in_host_memory(sharding) and array.leaf.dtype != "int4":  # packed, so it has no view
-        with jax.transfer_guard("allow"):
-            shards = {device: np.asarray(shard) for device, shard in shards.items()}
-    shape = _shard_shape(array)  # `pmap` drops the mapped axis from its shards
+        shards = {device: np.asarray(shard) for device, shard in shards.items()}
+    shape = _shard_shape(sharding, array.leaf.shape)  # `pmap` drops the mapped axis from its shards
     return {device: shard if shard.shape == shape else shard.reshape(shape) for device, shard in shards.items()}

@@ -23,16 +23,9 @@ class Array(NamedTuple):
     leaf: Leaf
     value: Any
     """A JAX or NumPy array, or in a preflight a ShapeDtypeStruct."""
-
-    @property
-    def sharding(self) -> jax.sharding.Sharding | None:
-        sharding = getattr(self.value, "sharding", None)
-        return sharding if shardings.is_concrete(sharding) else None
-
-    @property
-    def is_global(self) -> bool:
-        """Whether other processes hold parts of it. Otherwise each process has its own whole copy."""
-        return self.sharding is not None and not self.sharding.is_fully_addressable
+    sharding: jax.sharding.Sharding | None
+    is_global: bool
+    """Whether other processes hold parts of it. Otherwise each process has its own whole copy."""
 
 
 class Snapshot:
@@ -86,7 +79,7 @@ class Snapshot:
 
     def _leaf(self, item: str, node: tree.Node) -> Leaf:
         value = node.value
-        leaf = Leaf(node.path, node.keys, tree.empty_kind(value) or "none")
+        leaf = Leaf(node.path, node.keys, "none")
         if not _is_utf8(leaf.name + (value if isinstance(value, str) else "")):
             raise _Unstorable("has text that is not valid Unicode")
         if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
@@ -100,11 +93,12 @@ class Snapshot:
             leaf.kind, value = (
                 ("numpy", value) if isinstance(value, np.ndarray) else ("numpy_scalar", np.asarray(value))
             )
-        elif dtype := next((dtype for kind, dtype in _SCALARS.items() if isinstance(value, kind)), None):
+        elif dtype := next((dtype for python, dtype in _SCALARS.items() if isinstance(value, python)), None):
             if isinstance(value, int) and not -(2**63) <= value < 2**63:
                 raise _Unstorable("is an integer of more than 64 bits. Put it in a JSON item")
             leaf.kind, value = "scalar", np.asarray(value, dtype)
-        elif tree.empty_kind(value):
+        elif kind := tree.empty_kind(value):
+            leaf.kind = kind
             return leaf
         else:
             advice = (
@@ -116,12 +110,13 @@ class Snapshot:
         leaf.dtype, leaf.shape = chunks.name_of(value.dtype), tuple(value.shape)
         if leaf.dtype not in chunks.DTYPES:
             raise _Unstorable(f"has the dtype {value.dtype}, which Orbax cannot read. Cast it, or view it as integers")
-        self.arrays.append(Array(item, leaf, value))
+        sharding = value.sharding if leaf.kind == "jax" and shardings.is_concrete(value.sharding) else None
+        self.arrays.append(Array(item, leaf, value, sharding, bool(sharding and not sharding.is_fully_addressable)))
         return leaf
 
     def _jax_array(self, leaf: Leaf, value: Any) -> Any:
         leaf.kind = "jax"
-        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        is_key = not isinstance(value.dtype, np.dtype) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
         if isinstance(value, jax.core.Tracer):
             raise _Unstorable("is a tracer. Save outside jit")
         if isinstance(value, jax.ShapeDtypeStruct):

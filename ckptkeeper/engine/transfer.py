@@ -16,6 +16,8 @@ from ckptkeeper.storage import Store, join
 from ckptkeeper.threads import CORES, map_parallel
 from ckptkeeper.units import MiB
 
+_WORTH_A_THREAD = MiB
+
 
 class Transfer:
     """`write` runs in the background while the caller runs `capture`, so the disk is busy during the copies."""
@@ -28,7 +30,8 @@ class Transfer:
         self._staging: dict[Chunk, np.ndarray] = {}
         self._host_room = host_room
         self._assign(own, rooms)
-        self._order = sorted(own, key=lambda chunk: ("direct", "host", "device").index(self._places[chunk]))
+        urgency = ("direct", "host", "device").index
+        self._order = sorted(own, key=lambda chunk: (urgency(self._places[chunk]), chunk.size < _WORTH_A_THREAD))
         self._buffer = chunks.ThreadBuffer()
         self._changed = threading.Condition()
         self._uncaptured = set(own)
@@ -47,7 +50,10 @@ class Transfer:
         """Takes the copies. With `wait`, returns once no chunk depends on the caller's arrays, or `write` fails."""
         try:
             self._copy_on_devices()
-            map_parallel(self._stage, list(self._staging), min(CORES, self._threads))
+            # Copying small chunks is all Python, where a second thread only fights for the GIL.
+            large = sum(chunk.size >= _WORTH_A_THREAD for chunk in self._staging)
+            map_parallel(self._stage, list(self._staging), max(1, min(CORES, self._threads, large)))
+            self._release(list(self._staging))
             with self._changed:
                 self._changed.wait_for(lambda: not wait or not self._uncaptured or self._failure)
         except BaseException as error:
@@ -121,7 +127,8 @@ class Transfer:
     def _stage(self, chunk: Chunk) -> None:
         if (file := self._staging.get(chunk)) is not None and not self._failure:
             chunk.fill(file)
-            self._release([chunk])
+            if chunk.size >= _WORTH_A_THREAD:  # the writers would slow the copying of small ones, so those wait
+                self._release([chunk])
 
     def _release(self, captured: list[Chunk]) -> None:
         with self._changed:

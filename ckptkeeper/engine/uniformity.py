@@ -1,5 +1,7 @@
 """Making sure that the processes of a job are saving one state between them."""
 
+from typing import Any
+
 import msgspec
 import xxhash
 
@@ -18,7 +20,9 @@ def digests(snapshot: Snapshot) -> dict[str, str]:
     Such an array is stored once, so values that differ between processes would be lost without a word.
     """
     structure = [(name, [(x.path, x.dtype, x.shape) for x in item.leaves]) for name, item in snapshot.items.items()]
-    layout = [array.leaf.sharding if array.is_global else None for array in snapshot.arrays]
+    meshes: dict[Any, tuple[int, Any]] = {}  # each names all its devices, so it is spelt out only once
+    used = [meshes.setdefault(a.sharding, (len(meshes), a.leaf.sharding))[0] for a in snapshot.arrays if a.is_global]
+    layout = [used, list(meshes.values()), [array.is_global for array in snapshot.arrays]]
     found = {"the structure of the state": xxhash.xxh3_64(msgspec.json.encode([structure, layout]))}
     whole = [array for array in snapshot.arrays if not array.is_global]
     parts, buffer = cut_arrays(whole, SMALLEST_CHUNK, 0, 1), chunks.ThreadBuffer()

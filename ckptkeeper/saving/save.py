@@ -11,7 +11,7 @@ import jax
 import msgspec
 
 from ckptkeeper.cluster import Cluster
-from ckptkeeper.engine.assembly import Part, assemble
+from ckptkeeper.engine.assembly import Part, assemble, pack
 from ckptkeeper.engine.cutting import Chunk, cut_arrays
 from ckptkeeper.engine.links import Links
 from ckptkeeper.engine.side_files import store_files
@@ -96,8 +96,7 @@ class Save:
         if others := [*self._files, *(chunk.key for chunk in self._linked)]:
             self._store.sync([join(folder, key) for key in others])
         self._captured.wait()
-        written = [(chunk.array, chunk.position, chunk.checksum, chunk.has_nan) for chunk in self._own]
-        return Part(written, self._files, self._links.shared(folder) if self._links else [])
+        return Part(pack(self._own), self._files, self._links.shared(folder) if self._links else [])
 
     def commit(self, writer: Writer, parts: list[Any]) -> None:
         draft, snapshot, now, seconds = self.draft, self.snapshot, time.time(), time.monotonic() - self._began
