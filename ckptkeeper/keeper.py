@@ -99,7 +99,7 @@ class Keeper:
         self._run = Run(store)
         self._writer: Writer | None = None
         self._tracker = Tracker()
-        self.closed = False
+        self.closed, self._pid = False, os.getpid()
         with ExitStack() as self._resources:
             presence = Presence(store.url)
             self._resources.callback(presence.close)
@@ -275,7 +275,7 @@ class Keeper:
 
     def close(self) -> None:
         """Waits, and gives up the run and the signal handlers. Raises if the last save failed."""
-        if not self.closed:
+        if not self.closed and self._pid == os.getpid():  # a forked child must not give up its parent's run
             with self._resources:
                 try:
                     self._saver.wait_for_commit()

@@ -155,3 +155,24 @@ def test_written_and_read_data_stays_out_of_the_page_cache(run, monkeypatch, dir
         keeper.save(1, state)
         keeper.restore()
     assert sum(map(cached_bytes, run.glob("1/default/w/c*"))) < 4 * MiB
+
+
+def test_a_worker_forked_during_a_save_keeps_neither_the_staged_copy_nor_the_run(run):
+    code = """
+        import threading
+        from ckptkeeper.storage.local import LocalStore
+        forked, sync = threading.Event(), LocalStore.sync
+        state = {"w": np.ones(200 * MiB, np.uint8)}
+        with ck.Keeper(run) as keeper:
+            LocalStore.sync = lambda *args: forked.wait() and sync(*args)
+            before = status("RssAnon")
+            keeper.save(1, state)
+            if not os.fork():
+                print(status("RssAnon") - before)
+                keeper.close()
+                os._exit(0)
+            os.wait()
+            forked.set()
+    """
+    assert measure(code, run)[0] < 20 * MiB
+    assert ck.load(run)["w"].all()

@@ -82,7 +82,7 @@ def _cut(array: jax.Array, start: jax.Array, size: grid.Shape) -> jax.Array:
 
 def cut(array: jax.Array, area: grid.Region) -> jax.Array:
     """A copy of part of a single-device array, on the same device, as `bits_dtype`."""
-    with moving(array.dtype):
+    with moving(array.dtype), jax.default_device(*array.devices()):  # or jit would move an uncommitted array
         return _cut(array, corner(area), grid.extent(area))
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import mmap
+import sys
 import threading
 from contextlib import suppress
 
@@ -22,6 +23,7 @@ DTYPES = frozenset(
 )
 """What stock Orbax can read, in every version that is supported."""
 
+_MADV_WIPEONFORK = 18
 _HALF_INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00}
 
 
@@ -83,8 +85,10 @@ def has_nan(array: np.ndarray) -> bool:
 def allocate(size: int) -> np.ndarray:
     """Page-aligned bytes that go back to the kernel when dropped, as `malloc`ed memory often does not."""
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    with suppress(OSError, AttributeError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    # A data worker that is forked during a save would otherwise keep the staged state alive.
+    for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK) if sys.platform == "linux" else ():
+        with suppress(OSError):
+            memory.madvise(advice)
     return np.frombuffer(memory, np.uint8)
 
 
