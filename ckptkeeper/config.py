@@ -1,8 +1,10 @@
 """Reading settings from a TOML file and from the environment. `settings` says what the values mean."""
 
+import io
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from ckptkeeper.units import KiB, format_size
 CONFIG_LIMIT = 64 * KiB
 ENVIRONMENT_PREFIX = "CKPTKEEPER_"
 
+_SYNTAX = 'TOML wants each key once, as key = 5000, key = true or key = "2GiB".'
 _DOTS_IN_A_LINE = 400  # tomllib takes quadratic time and memory over a key like `a.a.a...`
 
 
@@ -55,7 +58,7 @@ def _read_toml(file: Path) -> dict[str, Any]:
     if len(data) > CONFIG_LIMIT:
         raise ValueError(f"it is larger than the limit of {format_size(CONFIG_LIMIT)}.")
     try:
-        text = data.decode("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()  # whatever ends its lines
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text. Save it as UTF-8.") from None
     if any(line.count(".") > _DOTS_IN_A_LINE for line in text.split("\n")):
@@ -65,10 +68,9 @@ def _read_toml(file: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         where = re.search(r"at line ([0-9]+)", str(error))
         line = text.split("\n")[int(where[1]) - 1] if where else text.rstrip().rpartition("\n")[2]
-        raise ValueError(
-            f'{error}: {line.strip()[:100]!a}. TOML wants each key once, as key = 5000, key = true or key = "2GiB", '
-            "with plain spaces and straight quotes."
-        ) from None
+        foreign = [unicodedata.name(c, "?") for c in line.partition("#")[0] if not c.isascii() and not c.isalnum()]
+        advice = f"Retype its {foreign[0].lower()} in plain ASCII." if foreign else _SYNTAX
+        raise ValueError(f"{error}: {line.strip()[:100]!r}. {advice}") from None
 
 
 def _normal_keys(value: Any) -> Any:

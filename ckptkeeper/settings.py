@@ -1,27 +1,23 @@
 """A Keeper's settings. Keywords, config files, flags and environment variables are all parsed here."""
 
 import difflib
-import os
 import re
 import signal
-import tomllib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 from ckptkeeper.memory.projection import Budget
 from ckptkeeper.preemption import DEFAULT_SIGNALS
 from ckptkeeper.retention import Best, Keep
-from ckptkeeper.units import KiB, format_size, parse_count, parse_duration, parse_size
-
-CONFIG_LIMIT = 64 * KiB
-ENVIRONMENT_PREFIX = "CKPTKEEPER_"
+from ckptkeeper.units import KiB, parse_count, parse_duration, parse_size
 
 KEEP_RULES = [rule.name for rule in fields(Keep)]
 
 # Whoever types `max_bytes = 500` means gigabytes, and taking it for bytes would delete nearly every step.
 _BARE_NUMBERS = {"max_bytes": (4 * KiB, "GB"), "within": (100, "h")}
+# The default mode would keep the worst step by such a metric, and delete the best.
+_SOUNDS_LIKE_A_GAIN = re.compile(r"(?!.*(loss|err)).*(acc|success|reward|return|score|f1|auc|bleu)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -51,45 +47,6 @@ class Settings:
         """From values as people give them. None means the default."""
         check_keys(values, _PARSERS, "setting")
         return cls(**{name: _PARSERS[name](value, name) for name, value in values.items() if value is not None})
-
-
-def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
-    """A TOML file's settings, checked, as keywords for `Keeper`."""
-    try:
-        with Path(file).expanduser().open("rb") as stream:
-            data = stream.read(CONFIG_LIMIT + 1)
-        if len(data) > CONFIG_LIMIT:
-            raise ValueError(f"it is larger than the limit of {format_size(CONFIG_LIMIT)}.")
-        values = _normal_keys(tomllib.loads(data.decode("utf-8-sig")))
-        check_keys(values, ["directory", *_PARSERS], "setting")
-        if not isinstance(values.get("directory", ""), str):
-            raise ValueError(f"directory={values['directory']!r} must be a path in quotes.")
-        Settings.parse({name: value for name, value in values.items() if name != "directory"})
-    except UnicodeDecodeError:
-        raise ValueError(f"{file}: it is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ValueError(f'{file}: {error}. In TOML, text and sizes need straight quotes: size = "2GiB".') from None
-    except RecursionError:
-        raise ValueError(f"{file}: its values are nested too deeply.") from None
-    except ValueError as error:
-        raise ValueError(f"{file}: {error}") from None
-    return values
-
-
-def read_environment(environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
-    """The `CKPTKEEPER_*` variables, as keywords for `Keeper`. `CKPTKEEPER_KEEP_LAST` and its kin make the policy."""
-    given = {name: value for name, value in environ.items() if name.startswith(ENVIRONMENT_PREFIX) and value.strip()}
-    names = [*(name for name in _PARSERS if name != "keep"), *(f"keep_{rule}" for rule in KEEP_RULES)]
-    check_keys(given, [ENVIRONMENT_PREFIX + name.upper() for name in names], "environment variable")
-    values: dict[str, Any] = {}
-    for variable, value in given.items():
-        name = variable.removeprefix(ENVIRONMENT_PREFIX).lower()
-        (values.setdefault("keep", {}) if name.startswith("keep_") else values)[name.removeprefix("keep_")] = value
-    try:
-        Settings.parse(values)
-    except ValueError as error:
-        raise ValueError(f"In the {ENVIRONMENT_PREFIX}* environment variables: {error}") from None
-    return values
 
 
 def check_keys(given: Iterable[str], known: Collection[str], what: str) -> None:
@@ -124,8 +81,11 @@ def parse_keep(value: Any, setting: str = "keep") -> Keep:
     return Keep(**{**value, **lists})
 
 
-def parse_budget(value: Any, setting: str) -> Budget:
-    return "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse_size(value, setting)
+def _budget(value: Any, setting: str) -> Budget:
+    try:
+        return "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse_size(value, setting)
+    except ValueError as error:
+        raise ValueError(f"{error} The default is 'auto'.") from None
 
 
 def _best(value: Any) -> Best:
@@ -135,7 +95,11 @@ def _best(value: Any) -> Best:
     if not isinstance(value, Mapping):
         return value
     check_keys(value, ["metric", "n", "mode"], "key of `best`")
-    return Best(value.get("metric", ""), value.get("n", 1), str(value.get("mode", "min")).strip().lower())  # type: ignore[arg-type]
+    metric = value.get("metric", "")
+    if "mode" not in value and _SOUNDS_LIKE_A_GAIN.match(str(metric)):
+        raise ValueError(f"best={metric!r} needs a mode: '{metric}:max' or '{metric}:min', or in a table mode = 'max'.")
+    mode: Any = str(value.get("mode", "min")).strip().lower()
+    return Best(metric, value.get("n", 1), mode)
 
 
 def _interval(value: Any, setting: str) -> Interval:
@@ -179,23 +143,11 @@ def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
 
 
-def _normal_keys(value: Any) -> Any:
-    """`Host-Budget` is `host_budget`."""
-    if isinstance(value, list):
-        return [_normal_keys(one) for one in value]
-    if not isinstance(value, dict):
-        return value
-    table = {re.sub(r"[-\s]", "_", key.strip().lower()): _normal_keys(one) for key, one in value.items()}
-    if len(table) < len(value):
-        raise ValueError(f"one of the keys {', '.join(map(repr, value))} is given twice, in two spellings.")
-    return table
-
-
 _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "keep": parse_keep,
     "save_every": _interval,
-    "host_budget": parse_budget,
-    "device_budget": parse_budget,
+    "host_budget": _budget,
+    "device_budget": _budget,
     "memory_limit": parse_size,
     "signals": _signals,
     "grace": parse_duration,

@@ -1,6 +1,5 @@
 """Sizes, durations and other people's text, as they are typed and shown."""
 
-import math
 import re
 from contextlib import suppress
 from datetime import timedelta
@@ -19,7 +18,8 @@ def parse_size(value: Size, setting: str) -> int:
     size: object = value
     if isinstance(value, str):
         with suppress(ValueError):
-            text = re.sub(r"(?<=[0-9])b$", "", "".join(value.lower().split()))  # nobody means bits
+            text = re.sub(r"\s+(?=[a-z])", "", value.strip().lower())
+            text = re.sub(r"(?<=[0-9])b$", "", text)  # nobody means bits
             size = bitmath.parse_string(text, system=bitmath.SI, strict=False).bytes
     return int(_amount(size, f"{setting}={value!r} is not a size. Give bytes, or text like '512MiB' or '1.5 GB'."))
 
@@ -41,9 +41,9 @@ def parse_duration(value: Duration, setting: str) -> float:
 def parse_count(value: object, setting: str, least: int = 1) -> int:
     """A whole number, given as one or as text."""
     number = value
-    if isinstance(value, str):
+    if isinstance(value, str) and not re.search(r"\.[0-9]{3}\s*$", value):  # `5.000` may be five thousand
         with suppress(ValueError):
-            number = float(value)
+            number = int(value) if value.strip().isdecimal() else float(value)
     if isinstance(number, float) and number.is_integer():
         number = int(number)
     if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < least:
@@ -52,7 +52,7 @@ def parse_count(value: object, setting: str, least: int = 1) -> int:
 
 
 def _amount(value: object, complaint: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value < 2**80:  # type: ignore[operator]
         raise ValueError(complaint)
     return float(value)
 
@@ -68,7 +68,9 @@ def format_size(size: float) -> str:
 def format_duration(seconds: float) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
-            return f"{seconds / length:.3g} {unit}"
+            return f"{seconds / length:.{3 if seconds < 999 * length else 5}g} {unit}"
+    if 0 < seconds < 0.1:
+        return f"{seconds * 1000:.2g} ms" if seconds < 0.01 else f"{seconds * 1000:.0f} ms"
     return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
 
 

@@ -7,7 +7,7 @@ from ckptkeeper.cli.finding import find_runs, find_steps, resolve, step_at
 from ckptkeeper.cli.output import Row, count
 from ckptkeeper.cli.status import Status, report_error
 from ckptkeeper.cli.step_table import age, metric_names, print_steps
-from ckptkeeper.cli.survey import Survey
+from ckptkeeper.cli.survey import Survey, step_of
 from ckptkeeper.cli.tree import inspect_step
 from ckptkeeper.errors import CheckpointError
 from ckptkeeper.run.opening import Located
@@ -41,7 +41,7 @@ def _print_run(survey: Survey, arguments: Namespace) -> None:
     output.say(survey.url, "bold")
     no_policy = "none: every step stays" if survey.managed else "none: stock Orbax wrote this run"
     fresh = "nothing: no step is whole" if survey.steps else "the start: there is no step yet"
-    leftovers = [f"{x.folders[0].partition('.')[0]} ({format_size(x.bytes)}{_but(x.held)})" for x in survey.leftovers]
+    leftovers = [f"{step_of(x.folders[0])} ({format_size(x.bytes)}{_but(x.held)})" for x in survey.leftovers]
     aside = [
         f"{x.step} ({format_size(size)}, {x.reason}{_but(not x.deletable and 'pinned or not adopted')})"
         for x, size in survey.aside.items()

@@ -103,7 +103,7 @@ def _print(save: Projection, restore: Projection, source: str | None, device: st
     rows = [
         ("the state itself", [one.demand.resident for one in both]),
         ("threads, metadata, drivers", [one.fixed_bytes - one.demand.resident for one in both]),
-        ("chunks in flight", [one.working_bytes for one in both]),
+        ("chunks in flight", [one.peak_bytes - one.fixed_bytes - one.staged_bytes for one in both]),
         ("copies that let save return early", [one.staged_bytes for one in both]),
         ("peak", [one.peak_bytes for one in both]),
     ]

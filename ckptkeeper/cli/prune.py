@@ -11,7 +11,7 @@ from ckptkeeper.cli.options import default_path, read_options, read_rules, requi
 from ckptkeeper.cli.output import count
 from ckptkeeper.cli.status import Status, report_error
 from ckptkeeper.cli.step_table import print_steps
-from ckptkeeper.cli.survey import Survey
+from ckptkeeper.cli.survey import Survey, step_of
 from ckptkeeper.errors import CheckpointError
 from ckptkeeper.retention import Keep, decide
 from ckptkeeper.run.catalog import Leftover
@@ -52,8 +52,8 @@ class _Plan:
         if self.changes:
             print_steps(survey, plan=True, unfolded=unfolded)
         for left in survey.leftovers:
-            fate = f"Leave the leftover {left.folders[0]}: {left.held}" if left.held else None
-            output.say(fate or f"Delete the leftover {left.folders[0]} ({format_size(left.bytes)})")
+            what = f"the leftover of step {step_of(left.folders[0])} ({format_size(left.bytes)})"
+            output.say(f"Leave {what}: {left.held}" if left.held else f"Delete {what}")
         for aside, size in self.aside.items():
             output.say(f"Delete step {aside.step}, set aside by a {aside.reason} ({format_size(size)})")
         if not self.aside and survey.reclaimable_aside_bytes:
@@ -80,6 +80,10 @@ class _Plan:
             done.dropped = [verdict.step.step for verdict in decision.changes if verdict.action == "drop"]
             done.thinned = [verdict.step.step for verdict in decision.changes if verdict.action == "thin"]
             done.freed_bytes = decision.freed_bytes
+            if any("could not be removed" in verdict.reasons for verdict in decision.verdicts):
+                status = Status.FAILED
+            for warning in (one for one in decision.warnings if one not in self.survey.decision.warnings):
+                output.complain(warning)
         stock = [x for x in self.leftovers if x.by_orbax and not self.survey.orbax_leftover(x.folders[0]).held]
         sizes = {left.folders: left.bytes for left in self.leftovers}
         for leftover in [*garbage, *(Leftover(0, left.folders) for left in stock)]:
@@ -195,5 +199,5 @@ def _print_outcome(work: list[_Plan], freed: int, status: Status) -> None:
         output.say("Not all of the plan could be carried out. A later prune finishes it.", "red")
         return
     if spared := sum(len(plan.changes) - len(plan.done.dropped) - len(plan.done.thinned) for plan in work):
-        output.say(f"{count(spared, 'step')} of the plan changed in the meantime, and were left alone.")
+        output.say(f"Left {count(spared, 'step')} alone, as the run changed after the plan was made.")
     output.say(f"Freed {format_size(freed)}.", "green")

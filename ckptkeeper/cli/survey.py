@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec.structs import replace
 
 from ckptkeeper.retention import Decision, Keep, Step, Verdict, decide, total_bytes
+from ckptkeeper.run.layout import TEMPORARY
 from ckptkeeper.run.run import Aside, Run
 from ckptkeeper.storage import File
 
@@ -119,7 +120,12 @@ class Survey:
         return True
 
     def _is_overtaken(self, folder: str) -> bool:
-        return bool(self.steps) and int(folder.rpartition(".")[0].rpartition("_")[2]) <= self.steps[-1].step
+        return bool(self.steps) and int(step_of(folder).rpartition("_")[2]) <= self.steps[-1].step
+
+
+def step_of(leftover: str) -> str:
+    """The name of the step, or of the item, that a leftover's folder was for."""
+    return leftover.partition(TEMPORARY)[0]
 
 
 def state_of(step: Step) -> State:

@@ -35,8 +35,8 @@ def inspect_step(place: Located, step: Step | None, depth: int | None, as_json: 
     output.facts(
         [
             ("Saved", f"{age(step.saved_at)} ago" if step and step.saved_at else None),
-            ("State", step and state_of(step) + step.pinned * ", pinned"),
-            ("Metrics", step and ", ".join(f"{name}={metric(step, name)}" for name in step.metrics)),
+            ("State", state_of(step) + step.pinned * ", pinned" if step else None),
+            ("Metrics", ", ".join(f"{name}={metric(step, name)}" for name in step.metrics) if step else None),
             ("Arrays", f"{format_size(size)} in {count(len(arrays), 'array')}"),
             ("Mesh", "; ".join(meshes)),
             ("Checksums", "CRC32C" if checkpoint.checksummed else "none: stock Orbax wrote this step"),
