@@ -22,7 +22,7 @@ _DOTS_IN_A_LINE = 400  # tomllib takes quadratic time and memory over a key like
 def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
     """A TOML file's settings, checked, as keywords for `Keeper`."""
     try:
-        values = _normal_keys(_read_toml(Path(file).expanduser()))
+        values = _normal_keys(_read_toml(Path(os.path.expanduser(file))))
         check_keys(values, ["directory", *SETTINGS], "setting")
         if not isinstance(values.get("directory", ""), str):
             raise ValueError(f"directory={values['directory']!r} must be a path in quotes.")

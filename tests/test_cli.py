@@ -1,5 +1,6 @@
 """What holds for every command."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -142,10 +143,11 @@ def test_no_command_imports_jax_and_a_listing_imports_nothing_heavy(runs):
 
 
 def test_a_closed_pipe_ends_the_command_quietly(runs):
-    child = subprocess.Popen([*COMMAND, "inspect", runs / "own"], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    child.stdout.close()
-    with child:
-        assert (child.stderr.read(), child.wait()) == (b"", 141)
+    reader, writer = os.pipe()
+    os.close(reader)
+    child = subprocess.run([*COMMAND, "inspect", runs / "own"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (child.stderr, child.returncode) == (b"", 141)
 
 
 def test_a_runs_own_text_cannot_drive_the_terminal(tmp_path):
@@ -181,7 +183,7 @@ def test_a_newer_format_is_refused(run):
 
 def test_every_command_works_on_a_bucket(bucket):
     own_run(bucket)
-    assert cli("inspect", bucket.rpartition("/")[0], "--json").json["runs"][-1]["path"].startswith(bucket[:5])
+    assert [run["path"] for run in cli("inspect", bucket.rpartition("/")[0], "--json").json["runs"]] == [bucket]
     cli("pin", f"{bucket}/100")
     cli("prune", bucket, "--keep-last", 1, "--yes")
     assert [step["step"] for step in cli("inspect", bucket, "--json").json["steps"]] == [100, 500]

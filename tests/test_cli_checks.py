@@ -33,6 +33,7 @@ def test_verify_names_every_damaged_leaf(run, small_chunks):
     assert "'short/w': default/short.w/c.1 is shorter" in words
     assert "'missing/w': default/missing.w/c.2 is missing." in words
     assert ("fine" in words, "1 intact, 1 damaged" in words) == (False, True)
+    assert "2/default" in cli("verify", folder, status=1).out.split()
     assert verdicts(run, 1, status=0) == verdicts(run / "1", status=0) == {1: "intact"}
 
 

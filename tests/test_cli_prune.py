@@ -162,16 +162,18 @@ def test_a_save_in_flight_is_untouched_and_a_pin_binds_the_live_trainer(run, mon
     assert "2 intact" in cli("verify", run).out
 
 
-def test_it_works_where_no_file_can_be_made(run, monkeypatch):
+@pytest.mark.parametrize("writing", ["", "--keep-every 300 --keep-archive-items params --store"])
+def test_it_works_where_no_file_can_be_made_until_it_has_freed_space(run, monkeypatch, writing):
     def full(path, flags, *arguments, _open=os.open, **keywords):
-        if flags & os.O_CREAT:
+        if flags & os.O_CREAT and (not writing or list(run.glob("100*"))):
             raise OSError(errno.EDQUOT, "Disk quota exceeded", path)
         return _open(path, flags, *arguments, **keywords)
 
     add_leftover(run, 600)
     monkeypatch.setattr(os, "open", full)
-    assert "Freed" in cli("prune", run, "--keep-last", 1, "--yes").out
-    assert (step_folders(run), list(run.glob("*tmp*"))) == ([500], [])
+    assert "Freed" in cli("prune", run, "--keep-last", 1, *writing.split(), "--yes").out
+    assert (step_folders(run), list(run.glob("*tmp*"))) == ([300, 500] if writing else [500], [])
+    assert not (run / "300" / "opt").exists()
 
 
 @pytest.mark.parametrize("call", ["rename", "rmdir"])

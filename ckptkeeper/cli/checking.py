@@ -15,6 +15,7 @@ from ckptkeeper.progress import progress_bar
 from ckptkeeper.retention import Step
 from ckptkeeper.run.opening import Located, open_step
 from ckptkeeper.settings import Settings
+from ckptkeeper.storage import join
 from ckptkeeper.threads import map_parallel
 
 Verdict = Literal["intact", "damaged", "unchecksummed", "unchecked", "pruned"]
@@ -61,7 +62,8 @@ def check_step(place: Located, step: Step | None, title: str) -> Finding:
         verdict = "damaged" if isinstance(error, DamagedCheckpoint) else "unchecked"
     if problems and step and ((now := step_at(place)) is None or now.thinned != step.thinned):
         verdict, problems = "pruned", []
-    return Finding(step.step if step else None, place.store.path(place.folder), verdict, size, problems)
+    path = place.store.path(join(place.folder, place.item or ""))
+    return Finding(step.step if step else None, path, verdict, size, problems)
 
 
 def _reads(checkpoint: Checkpoint, items: list[str]) -> list[_Read]:

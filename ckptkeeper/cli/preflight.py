@@ -100,9 +100,10 @@ def _print(save: Projection, restore: Projection, source: str | None, device: st
         ]
     )
     output.say()
+    fixed = "threads, metadata, drivers" + space.in_memory * ", and the step's files on tmpfs"
     rows = [
         ("the state itself", [one.demand.resident for one in both]),
-        ("threads, metadata, drivers", [one.fixed_bytes - one.demand.resident for one in both]),
+        (fixed, [one.fixed_bytes - one.demand.resident for one in both]),
         ("chunks in flight", [one.peak_bytes - one.fixed_bytes - one.staged_bytes for one in both]),
         ("copies that let save return early", [one.staged_bytes for one in both]),
         ("peak", [one.peak_bytes for one in both]),

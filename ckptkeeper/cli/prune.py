@@ -51,6 +51,8 @@ class _Plan:
         output.say(f"Policy ({source}): {survey.policy}" if survey.policy else _NO_POLICY)
         if self.changes:
             print_steps(survey, plan=True, unfolded=unfolded)
+        elif survey.policy and not survey.foreign:
+            output.say(f"It keeps the run's {count(len(survey.steps), 'step')}.")
         for left in survey.leftovers:
             what = f"the leftover of step {step_of(left.folders[0])} ({format_size(left.bytes)})"
             output.say(f"Leave {what}: {left.held}" if left.held else f"Delete {what}")
@@ -72,32 +74,43 @@ class _Plan:
         output.say()
 
     def carry_out(self) -> Status:
-        """Goes on after a folder that cannot be deleted, as the others still make room."""
-        run, done, status = self.survey.run, self.done, Status.OK
-        garbage: list[Leftover] = []
-        if self.changes or any(not left.by_orbax for left in self.leftovers):
-            decision, garbage = run.prune(self._rules, only={verdict.step.folder for verdict in self.changes})
-            done.dropped = [verdict.step.step for verdict in decision.changes if verdict.action == "drop"]
-            done.thinned = [verdict.step.step for verdict in decision.changes if verdict.action == "thin"]
-            done.freed_bytes = decision.freed_bytes
-            if any("could not be removed" in verdict.reasons for verdict in decision.verdicts):
-                status = Status.FAILED
-            for warning in (one for one in decision.warnings if one not in self.survey.decision.warnings):
-                output.complain(warning)
+        """What needs no free space comes first, as it makes room for thinning and storing, which write."""
+        run = self.survey.run
+        dropped = {verdict.step.folder for verdict in self.changes if verdict.action == "drop"}
+        thinned = {verdict.step.folder for verdict in self.changes} - dropped
         stock = [x for x in self.leftovers if x.by_orbax and not self.survey.orbax_leftover(x.folders[0]).held]
-        sizes = {left.folders: left.bytes for left in self.leftovers}
-        for leftover in [*garbage, *(Leftover(0, left.folders) for left in stock)]:
-            try:
-                run.delete(leftover)
-                done.freed_bytes += sizes.get(leftover.folders, 0)
-            except CheckpointError as error:
-                status = report_error(error)
+        status = self._delete([Leftover(0, left.folders) for left in stock])
+        if dropped or any(not left.by_orbax for left in self.leftovers):
+            status = max(status, self._prune(dropped))
         for aside in filter(self.aside.__contains__, run.aside()):  # read again, for a pin made since
             run.delete_aside(aside)
-            done.freed_bytes += self.aside[aside]
-        if self.stores:  # last, as a full disk has room only now
+            self.done.freed_bytes += self.aside[aside]
+        if thinned:
+            status = max(status, self._prune(thinned))
+        if self.stores:
             run.store_policy(self._rules)
-            done.policy_stored = True
+            self.done.policy_stored = True
+        return status
+
+    def _prune(self, folders: set[str]) -> Status:
+        decision, garbage = self.survey.run.prune(self._rules, only=folders)
+        self.done.dropped += [verdict.step.step for verdict in decision.changes if verdict.action == "drop"]
+        self.done.thinned += [verdict.step.step for verdict in decision.changes if verdict.action == "thin"]
+        self.done.freed_bytes += decision.freed_bytes
+        for warning in (one for one in decision.warnings if one not in self.survey.decision.warnings):
+            output.complain(warning)
+        failed = any("could not be removed" in verdict.reasons for verdict in decision.verdicts)
+        return max(self._delete(garbage), Status.FAILED if failed else Status.OK)
+
+    def _delete(self, garbage: list[Leftover]) -> Status:
+        """Goes on after a folder that cannot be deleted, as the others still make room."""
+        sizes, status = {left.folders: left.bytes for left in self.leftovers}, Status.OK
+        for leftover in garbage:
+            try:
+                self.survey.run.delete(leftover)
+                self.done.freed_bytes += sizes.get(leftover.folders, 0)
+            except CheckpointError as error:
+                status = report_error(error)
         return status
 
     def to_json(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from ckptkeeper.cli.status import Status, report_error
 from ckptkeeper.errors import CheckpointError, NoCheckpoint
 from ckptkeeper.retention import Step
 from ckptkeeper.run.opening import Located
+from ckptkeeper.storage import join
 from ckptkeeper.units import format_size
 
 _VERDICTS = {
@@ -25,13 +26,14 @@ _VERDICTS = {
 def main(arguments: Namespace) -> Status:
     targets, status = _targets(arguments)
     findings: list[Finding] = []
-    names = max((output.length(place.folder or "") for place, _ in targets), default=0)
+    names = [join(place.folder or "", place.item or "") for place, _ in targets]
+    longest = max(map(len, names), default=0)
     for at, (place, step) in enumerate(targets):
         if not arguments.json and (not at or targets[at - 1][0].store is not place.store):
             output.say(place.store.url, "bold")
-        findings.append(check_step(place, step, f"Checking {place.folder} ({at + 1} of {len(targets)})"))
+        findings.append(check_step(place, step, f"Checking {names[at]} ({at + 1} of {len(targets)})"))
         if not arguments.json:
-            _print_finding(f"{place.folder:>{names}}", findings[-1])
+            _print_finding(names[at].rjust(longest), findings[-1])
     verdicts = [finding.verdict for finding in findings]
     status = max(
         status, Status.FAILED if "unchecked" in verdicts else Status.NO if "damaged" in verdicts else Status.OK
@@ -43,7 +45,7 @@ def main(arguments: Namespace) -> Status:
         tally = ", ".join(f"{verdicts.count(verdict):,} {verdict}" for verdict in _VERDICTS if verdict in verdicts)
         output.say(f"{count(len(findings), 'step')}: {tally.replace('unchecksummed', 'without checksums')}.", "bold")
         if "damaged" in verdicts:
-            output.say("A resume skips a damaged step, and sets it aside. To repair one, copy it back from a backup.")
+            output.say("A resume falls back past a damaged step. To repair one, copy it from a backup.")
     return status
 
 

@@ -1,5 +1,6 @@
 """`report`: a run as one HTML page that needs no network, script or other file."""
 
+import os
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -17,7 +18,7 @@ def main(arguments: Namespace) -> Status:
     if arguments.output == "-":
         sys.stdout.writelines(render(Survey(run), name).splitlines(keepends=True))
         return Status.OK
-    file = Path(f"{name}-report.html" if arguments.output is None else arguments.output).expanduser()
+    file = Path(f"{name}-report.html" if arguments.output is None else os.path.expanduser(arguments.output))
     if file.resolve().is_relative_to(run.store.url) and (arguments.output is None or file.suffix != ".html"):
         raise ValueError(f"{file.resolve()} is inside the run. Give another place, as in -o ~/{name}.html")
     page = render(Survey(run), name)

@@ -40,7 +40,7 @@ def size_axis(sizes: Collection[float]) -> Axis:
 
 
 def time_axis(times: Collection[float]) -> Axis:
-    margin = max(1, 0.01 * (max(times) - min(times)))
+    margin = max(0.5, 0.01 * (max(times) - min(times)))
     low, high = min(times) - margin, max(times) + margin
     step = next((step for step in _TIME_STEPS if (high - low) / step <= 9), (high - low) / 8)
 

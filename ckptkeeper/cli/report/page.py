@@ -71,7 +71,7 @@ def _tiles(survey: Survey, timeline: Timeline) -> Iterator[tuple[str, str, str]]
         yield "Median stall", format_duration(statistics.median(stalls)), total
     if loads := [(x.used / x.limit, x.used, x.limit) for x in timeline.samples if x.used and x.limit]:
         share, used, limit = max(loads)
-        yield "Peak memory", f"{share:.0%}", f"{format_size(used)} of {format_size(limit)}"
+        yield "Most memory seen", f"{share:.0%}", f"{format_size(used)} of {format_size(limit)}"
     if timeline.events:
         yield "Restarts", f"{len(timeline.restarts):,}", count(len(timeline.preemptions), "preemption")
 

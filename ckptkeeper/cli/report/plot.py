@@ -58,7 +58,7 @@ class Plot:
         box = f"0 0 {self._width} {self._height}"
         svg = tag("svg", *self._grid(), *self._shapes.values(), viewBox=box, role="img", aria_label=self._title)
         caption = tag("figcaption", tag("h3", self._title), tag("ul", *keys, class_="legend"))
-        return tag("figure", caption, tag("div", svg, class_="scroll"), note and tag("p", note, class_="note"))
+        return tag("figure", caption, svg, note and tag("p", note, class_="note"))
 
     def _add(self, kind: str, place: object, shape: Markup) -> None:
         self._kinds.add(kind)
