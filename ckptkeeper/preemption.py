@@ -3,8 +3,10 @@
 import multiprocessing.util
 import os
 import signal
+import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -59,6 +61,8 @@ class SignalWatch:
         if self.received and not self.handled:
             self.handled = True
             is_fatal = signal.getsignal(self.received) == signal.SIG_DFL
+            if is_fatal:
+                _say_last_words()
             os.kill(os.getpid(), self.received)
             if is_fatal and os.getpid() == 1:  # the kernel spares a container's first process
                 raise SystemExit(128 + self.received)
@@ -85,6 +89,15 @@ class SignalWatch:
         elif previous == signal.SIG_DFL:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+
+
+def _say_last_words() -> None:
+    """Dying of a signal would hide an error that is on its way up, such as a failed save, and drop buffered output."""
+    if isinstance(error := sys.exception(), Exception):
+        traceback.print_exception(error)
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.flush()
+        sys.stdout.flush()
 
 
 def _overlook(number: int, frame: Any) -> None:

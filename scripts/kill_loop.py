@@ -31,6 +31,7 @@ import numpy as np
 
 import ckptkeeper as ck
 from ckptkeeper import Keeper, load
+from ckptkeeper.engine.transfer import Transfer
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.writer import Writer
 from ckptkeeper.storage import open_store
@@ -41,6 +42,7 @@ PHASES = {
     "open": (Keeper, "__init__"),
     "resume": (Keeper, "resume"),
     "capture": (Keeper, "save"),
+    "write": (Transfer, "write"),
     "commit": (Writer, "commit"),
     "prune": (Writer, "prune"),
     "delete": (Run, "delete"),
@@ -184,7 +186,7 @@ def kill_loop(run: Path, kills: int, seed: int) -> dict[str, Any]:
     rng, landed, checked = random.Random(seed), Counter[str](), set[tuple[int, bool]]()
     seconds, newest, unfinished = dict.fromkeys(PHASES, 0.005), 0, 0
     for _ in range(kills):
-        phase = rng.choices(list(PHASES), weights=(1, 1, 4, 3, 3, 2))[0]
+        phase = rng.choices(list(PHASES), weights=(1, 1, 2, 4, 3, 3, 2))[0]
         with living(train, run, sys.maxsize) as life:
             life.listen(("begin", phase), times=1 if phase in ("open", "resume") else rng.randint(1, 4))
             time.sleep(rng.uniform(0, seconds[phase] * rng.choice((1, 1, 3))))
@@ -195,8 +197,7 @@ def kill_loop(run: Path, kills: int, seed: int) -> dict[str, Any]:
                 began[name] = when
             elif what == "end" and name in began:
                 seconds[name] = when - began.pop(name)
-        writing = life.said("end").count("capture") > life.said("begin").count("commit")
-        landed[next((name for name in reversed(PHASES) if name in began), "write" if writing else "train")] += 1
+        landed[next((name for name in reversed(PHASES) if name in began), "train")] += 1
         unfinished += bool(Run(open_store(run)).listing().leftovers)
         newest = check_run(run, max([newest, *life.said("committed")]), checked)
 

@@ -93,6 +93,8 @@ def _drop(store: Store, step: Step, fence: Callable[[], None]) -> list[Leftover]
     def undo() -> None:
         if step.folder not in folders:
             store.move(shadow, step.folder)
+        elif not (store.entries(shadow) and store.exists(join(step.folder, layout.RECORD))):
+            return  # the successor has finished the deletion
         store.write(join(step.folder, MARKER), b"")
 
     _undo_if_superseded(fence, undo)

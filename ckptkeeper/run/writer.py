@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from ckptkeeper.errors import CheckpointError, NoCheckpoint, StepExists, StorageError
@@ -69,24 +70,32 @@ class Writer:
         token = layout.new_token()
         return Draft(step, folder, token, self._store.begin(folder, layout.shadow(folder, token)))
 
-    def commit(self, draft: Draft, files: dict[str, bytes], record: Record) -> None:
-        """Adds `files` and the record to a draft whose other files are durable, and makes it a step."""
-        files = {join(draft.files, key): data for key, data in (files | {RECORD: encode_document(record)}).items()}
-        map_parallel(lambda key: self._store.write(key, files[key]), list(files), self._store.threads)
-        self._store.sync(list(files))
-        with self.run.editing():
-            if self._store.renames and self._store.entries(draft.folder):
-                raise StepExists(
-                    f"Cannot commit step {draft.step}: something else wrote into {self._store.path(draft.folder)} "
-                    "during the save. Call wait() before adding files to a step, or save them as one of its Items."
-                )
-            try:
-                self._store.publish(draft.folder, draft.shadow)
-            except FileNotFoundError:
+    @contextmanager
+    def writing(self, draft: Draft) -> Iterator[None]:
+        """Says why a draft's files have gone: usually a successor has cleared them."""
+        try:
+            yield
+        except FileNotFoundError as error:
+            if not error.filename or str(error.filename).startswith(self._store.url):
                 self.lease.check()
                 raise StorageError(
                     f"{self._store.path(draft.shadow)} was removed while step {draft.step} was being written into it."
                 ) from None
+            raise
+
+    def commit(self, draft: Draft, files: dict[str, bytes], record: Record) -> None:
+        """Adds `files` and the record to a draft whose other files are durable, and makes it a step."""
+        files = {join(draft.files, key): data for key, data in (files | {RECORD: encode_document(record)}).items()}
+        with self.writing(draft):
+            map_parallel(lambda key: self._store.write(key, files[key]), list(files), self._store.threads)
+            self._store.sync(list(files))
+            with self.run.editing():
+                if self._store.renames and self._store.entries(draft.folder):
+                    raise StepExists(
+                        f"Cannot commit step {draft.step}: something else wrote into {self._store.path(draft.folder)} "
+                        "during the save. Call wait() before adding files to a step, or save them as one of its Items."
+                    )
+                self._store.publish(draft.folder, draft.shadow)
         self.newest = Step(draft.step, draft.folder)
 
     def abort(self, draft: Draft) -> None:
