@@ -83,7 +83,7 @@ class Bulk:
         status = int(answered[1]) if answered else _STATUS_OF_CODE.get(message.partition(":")[0], UNREACHABLE)
         if status in (404, 410):  # a missing object is no error to tensorstore
             return self._service.missing_bucket()
-        return Failure(503 if message.startswith("ABORTED") else status, message.partition(" [")[0])
+        return Failure(status, message.partition(" [")[0])
 
 
 @functools.cache

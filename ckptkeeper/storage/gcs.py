@@ -47,7 +47,7 @@ class Gcs(Service):
         return {"driver": "gcs", "bucket": self.bucket}
 
     def page(self, prefix: str, delimiter: str, token: str | None) -> Page:
-        def send() -> Page:
+        def send() -> Page | None:
             options = {"prefix": prefix, "delimiter": delimiter or None, "page_token": token, "fields": _FIELDS}
             listing = self._bucket.list_blobs(**options, **_ONCE)
             page = next(listing.pages)

@@ -197,6 +197,7 @@ class LocalStore:
     @_translated
     def replace(self, key: str, data: bytes, expected: bytes | None) -> bool:
         draft = f"{key}.{secrets.token_hex(6)}.draft"
+        _make_durably(os.path.dirname(self.path(key)))
         try:
             self.write(draft, data)
             _sync(self.path(draft))
@@ -234,7 +235,7 @@ class LocalStore:
     @_translated
     def move(self, folder: str, destination: str, shadow: str | None = None) -> None:
         source, target = self._inside(folder), self._inside(destination)
-        _make_folders(os.path.dirname(target), self.url)
+        _make_durably(os.path.dirname(target))
         if shadow and self._filesystem in _BUCKET_MOUNTS:
             return self._move_by_copying(folder, destination, shadow)
         os.rename(source, target)
@@ -289,7 +290,8 @@ class LocalStore:
         try:
             descriptor = os.open(path, flags, 0o666)
         except FileNotFoundError:
-            _make_folders(os.path.dirname(path), self.url)
+            _make_durably(self.url)  # `sync` covers the folders below the root
+            os.makedirs(os.path.dirname(path), exist_ok=True)
             descriptor = os.open(path, flags, 0o666)
         try:
             try:
@@ -301,9 +303,10 @@ class LocalStore:
             raise
 
 
-def _make_folders(path: str, root: str) -> None:
-    """`sync` covers the folders below the root. The root and its parents are made durable here."""
-    missing = [] if os.path.isdir(root) else [up for up in (Path(root), *Path(root).parents) if not up.exists()]
+def _make_durably(path: str) -> None:
+    if os.path.isdir(path):
+        return
+    missing = [up for up in (Path(path), *Path(path).parents) if not up.exists()]
     os.makedirs(path, exist_ok=True)
     for folder in missing:
         _sync(str(folder.parent))

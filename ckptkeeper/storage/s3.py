@@ -10,6 +10,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore import exceptions
 from botocore.config import Config
 
+from ckptkeeper.errors import StorageError
 from ckptkeeper.storage.service import SILENCE_SECONDS, UNREACHABLE, Failure, Object, Page, Service, byte_range
 from ckptkeeper.units import GiB, MiB
 
@@ -31,8 +32,10 @@ class S3(Service):
     def __init__(self, bucket: str) -> None:
         super().__init__(bucket)
         self._settings = frozenset(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        self.endpoint = "S3"
-        self.endpoint = self.request("", lambda: self._client.meta.endpoint_url).rstrip("/")
+        try:
+            self.endpoint = self._client.meta.endpoint_url.rstrip("/")
+        except (exceptions.BotoCoreError, ValueError) as error:
+            raise StorageError(f"{self.url('')}: {error}. Check the AWS_* variables and ~/.aws/config.") from error
 
     @property
     def _client(self) -> Any:
