@@ -16,6 +16,8 @@ from support import assert_same, files_below, random_bits, run_python, sharding,
 import ckptkeeper as ck
 from ckptkeeper.format.foreign import ForeignCheckpoint
 
+pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
+
 CAN_SKIP_COMPRESSION = "use_compression" in inspect.signature(ocp.PyTreeCheckpointHandler).parameters
 
 
@@ -191,7 +193,7 @@ def test_small_chunks_are_read_side_by_side_though_one_exceeds_the_budget(run, m
 
 
 def test_the_projection_covers_chunks_that_are_decoded_whole(run):
-    stock_save(run, [1], lambda _: {name: random_bits((2**24,), np.float32) for name in "abc"})
+    stock_save(run, [1], lambda _: {str(n): random_bits((n * 2**18,), np.float32) for n in (64, *range(4, 31, 5))})
     output, _ = run_python(
         """
         import sys, jax, tensorstore, ckptkeeper as ck
@@ -210,4 +212,4 @@ def test_the_projection_covers_chunks_that_are_decoded_whole(run):
         run,
     )
     peak, projected = map(int, output.split())
-    assert 0.6 * projected < peak <= projected
+    assert 0.4 * projected < peak <= projected

@@ -43,7 +43,7 @@ def option_sets():
         yield {"preservation_policy": policies.EveryNSteps(2, max_to_keep=2)}
 
 
-@pytest.mark.parametrize("options", option_sets(), ids="-".join)
+@pytest.mark.parametrize("options", list(option_sets()), ids="-".join)
 def test_a_run_that_switches_midway_keeps_what_orbax_would_and_the_newest(run, tmp_path, options):
     expected, best = train(ocp.CheckpointManager, tmp_path / "stock", range(7), **options)
     newest = [6] if "best_fn" in options else []

@@ -15,10 +15,13 @@ from flax import nnx
 from flax.training.train_state import TrainState
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from orbax.checkpoint.experimental import v1
 from support import assert_same, random_bits, sharding
 
 import ckptkeeper as ck
 from ckptkeeper.format.chunks import DTYPES, dtype_named
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 
 JAX_DTYPES = sorted(name for name in DTYPES if jax.dtypes.canonicalize_dtype(dtype_named(name)) == dtype_named(name))
 
@@ -86,6 +89,13 @@ def test_random_trees_round_trip(small_chunks, tree, host_budget):
         assert_same(stock_restore(run), state)
 
 
+def test_the_v1_loaders_read_every_dtype_shardings_and_keys(run):
+    state = {name: jax.device_put(random_bits((8, 3), dtype_named(name)), sharding((8,), "x")) for name in JAX_DTYPES}
+    state |= {"key": jax.random.key(1), "host": [np.arange(3), 2, 0.5, "text"]}
+    round_trip(run, state)
+    assert_same(v1.load_checkpointables(run / "1")["default"], state)
+
+
 class Dropped(nnx.Module):
     def __init__(self, rngs):
         self.linear, self.dropout = nnx.Linear(4, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
@@ -132,6 +142,12 @@ def test_equinox_keeps_its_activation_functions(run):
         keeper.save(1, model)
         for start in (fresh, fresh()):
             assert_same(keeper.resume(start)[0](jnp.ones(2)), model(jnp.ones(2)))
+    arrays = eqx.filter(model, eqx.is_array)
+    assert_same(stock_restore(run, arrays), arrays)
+
+
+def test_a_leaf_marked_with_an_ellipsis_is_skipped(run):
+    assert round_trip(run, {"a": 1, "b": np.ones(2)}, {"a": 0, "b": ...}) == {"a": 1, "b": ...}
 
 
 def test_typed_keys_keep_their_implementation_and_sharding(run):

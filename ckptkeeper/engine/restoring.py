@@ -21,18 +21,22 @@ from ckptkeeper.threads import CORES, map_parallel
 from ckptkeeper.units import MiB
 
 _SMALL = 2 * MiB
+_MALLOC_MAPS_FROM = 32 * MiB
 
 _Shards = list[tuple[grid.Region, Any]]
 
 
 def demand(checkpoint: Checkpoint, arrays: list[Wanted], in_place: bool) -> Demand:
     on_accelerator = any(wanted.sharding and not devices.in_host_memory(wanted.sharding) for wanted in arrays)
+    largest = max(map(_chunk_bytes, arrays), default=1)
+    # tensorstore's threads get their buffers from malloc, which keeps a few of those that it did not map.
+    retained = 0 if checkpoint.checksummed else 6 * min(largest, _MALLOC_MAPS_FROM)
     return Demand(
         bytes=sum(wanted.leaf.nbytes for wanted in arrays),
         leaves=len(arrays),
-        resident=sum(_resident(wanted, in_place) for wanted in arrays),
+        resident=sum(_resident(wanted, in_place) for wanted in arrays) + retained,
         chunk_copies=checkpoint.chunk_copies + 2 * on_accelerator,
-        fixed_chunk=max(map(_chunk_bytes, arrays), default=1),
+        fixed_chunk=largest,
         cold_accelerator=on_accelerator,
     )
 

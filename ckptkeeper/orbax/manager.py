@@ -24,7 +24,7 @@ from ckptkeeper.orbax.errors import NoCheckpoint, StepExists, like_orbax
 from ckptkeeper.orbax.handlers import Handlers
 from ckptkeeper.orbax.options import refuse_unsupported, step_name, wants_save
 from ckptkeeper.orbax.policy import Retention, best_step, plain_metrics
-from ckptkeeper.orbax.reading import describe_step, restore_step
+from ckptkeeper.orbax.reading import describe_step, read_latest, restore_step
 from ckptkeeper.orbax.saving import as_item
 from ckptkeeper.orbax.statistics import restore_entry, save_entry
 from ckptkeeper.orbax.steps import Info, Steps, read_metrics
@@ -66,7 +66,11 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         self._given |= read_environment() | settings
         self._settings = Settings.parse(self._given)
         self._retention = Retention(options, self._settings.keep)
-        self._directory, self._logger = epath.Path(directory), ocp.logging.StandardLogger() if logger is None else logger
+        self._given.update(keep=self._retention.keep, on_save=self._announce)
+        self._directory, self._logger = (
+            epath.Path(directory),
+            ocp.logging.StandardLogger() if logger is None else logger,
+        )
         self._root_metadata = metadata if options.save_root_metadata or options.read_only else None
         self._store = store = open_store(directory)
         self._keeper: Keeper | None = None
@@ -190,13 +194,12 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         began = time.time()
         self.wait_until_finished()
         steps = self._steps if directory is None else Steps(open_store(directory), self._settings.step_name)
-        if step is None and steps.infos and not steps.store.entries(steps.folder(steps.infos[-1].step)):
-            steps.forget()  # a trainer has pruned it since
-        if step is None and not steps.infos:
-            raise NoCheckpoint(f"No steps found in {steps.store.url}.")
-        step = steps.infos[-1].step if step is None else int(step)
         preflight = Preflight(steps.store, self._settings)
-        restored = restore_step(steps, step, self._handlers, preflight, items, restore_kwargs, args)
+
+        def read(number: int) -> Any:
+            return restore_step(steps, number, self._handlers, preflight, items, restore_kwargs, args)
+
+        step, restored = read_latest(steps, read) if step is None else (int(step), read(int(step)))
         self._logger.log_entry(restore_entry(step, str(directory or self.directory), began))
         return restored
 
@@ -265,7 +268,7 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         if self._keeper is None or self._keeper.closed:
             lifetime.close_previous(self._store.url)  # its save in flight must count as a step
             takeover.require_one_series(self._steps)
-            keeper = Keeper(self._store.url, **self._given | {"keep": self._retention.keep}, on_save=self._announce)
+            keeper = Keeper(self._store.url, **self._given)
             try:
                 self._cluster = join_cluster(self._settings.host_timeout)
                 self._cluster.on_primary("take over", lambda: takeover.take_over(self._steps, self._retention))

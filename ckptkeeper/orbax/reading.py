@@ -1,19 +1,19 @@
 """A manager's reads. They need no Keeper, so an evaluator never stands in a trainer's way."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import orbax.checkpoint as ocp
 
 from ckptkeeper.errors import DamagedCheckpoint, NoCheckpoint
 from ckptkeeper.format.contents import DEFAULT_ITEM
-from ckptkeeper.format.orbax_files import METRICS_FILE, METRICS_ITEM
+from ckptkeeper.format.orbax_files import HANDLERS, METRICS_FILE, METRICS_ITEM
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.orbax import metadata
 from ckptkeeper.orbax.errors import like_orbax
 from ckptkeeper.orbax.handlers import Handlers
-from ckptkeeper.orbax.restoring import restore_item
+from ckptkeeper.orbax.restoring import restore_item, stored_leaves
 from ckptkeeper.orbax.steps import Steps, read_metrics
 from ckptkeeper.preflight import Preflight
 from ckptkeeper.run.opening import open_step
@@ -27,14 +27,24 @@ def restore_step(
     with _opened(steps, step, handlers) as checkpoint:
         calls, names = handlers.calls(items, keywords, args, saving=False), _item_names(checkpoint)
         if not calls:
-            stored = metadata.read_step(checkpoint).item_handlers
-            stored = stored if isinstance(stored, dict) else {DEFAULT_ITEM: stored}
             wanted = [DEFAULT_ITEM] if handlers.single else names
-            calls = {name: handlers.default_restore(name, stored.get(name)) for name in wanted}
+            calls = {name: handlers.default_restore(name, _stored_handler(checkpoint, name)) for name in wanted}
         if missing := sorted(calls.keys() - names):
             raise KeyError(f'Item "{missing[0]}" was not found in {checkpoint.path}. Available items: {names}')
         restored = {name: restore_item(checkpoint, name, calls[name], preflight) for name in sorted(calls)}
     return _as_returned(restored, handlers)
+
+
+def read_latest(steps: Steps, read: Callable[[int], Any]) -> tuple[int, Any]:
+    """A trainer in another process may have pruned the step that was the latest when it was listed."""
+    tried = None
+    with like_orbax():
+        while steps.infos and steps.infos[-1].step != tried:
+            tried = steps.infos[-1].step
+            with suppress(NoCheckpoint):
+                return tried, read(tried)
+            steps.forget()
+        raise NoCheckpoint(f"No steps found in {steps.store.url}.")
 
 
 def describe_step(steps: Steps, step: int, handlers: Handlers) -> Any:
@@ -64,6 +74,13 @@ def _opened(steps: Steps, step: int, handlers: Handlers) -> Iterator[Checkpoint]
             require_present()  # it may have been pruned meanwhile
             error.add_note(f"To go on from an older step N, call manager.keeper.rewind(N). Step {step} is set aside.")
             raise
+
+
+def _stored_handler(checkpoint: Checkpoint, name: str) -> str | None:
+    if stored_leaves(checkpoint, name) is not None:  # whichever of Orbax's APIs wrote it
+        return HANDLERS["tree"]
+    named = metadata.read_step(checkpoint).item_handlers
+    return named.get(name) if isinstance(named, dict) else named
 
 
 def _item_names(checkpoint: Checkpoint) -> list[str]:
