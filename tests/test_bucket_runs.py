@@ -3,6 +3,7 @@
 import itertools
 import json
 import signal
+import sys
 import threading
 from collections import Counter
 
@@ -174,10 +175,12 @@ def test_a_kill_after_any_request_loses_no_step_and_shows_no_partial_one(faulty,
     faulty.fault = None
     assert len(states) > 10
     for number, state in enumerate(states):
-        objects |= {f"{root}-{number}{key}": one for key, one in state.items()}
+        for key, (data, _) in state.items():
+            faulty.emulator.store(objects, f"{root}-{number}{key}", data, {})
         listed = Run(open_store(url := f"{faulty.url}-{number}")).listing()
         assert listed.steps and (act != "rewind" or listed.steps[0].step == 1)
         for step in listed.steps:
+            assert step.owned and not step.damage
             assert {key for key in state if key.startswith(f"/{step.folder}/")} == {
                 key for whole in (states[0], states[-1]) for key in whole if key.startswith(f"/{step.folder}/")
             }
@@ -254,3 +257,32 @@ def test_the_requests_of_a_save_do_not_grow_with_the_run(faulty, monkeypatch):
             keeper.wait()
             counts.append(Counter(call.kind for call in faulty.calls))
     assert counts[1] == counts[-1] and counts[-1].total() < 60
+
+
+@on_one_emulator
+def test_a_run_loads_from_a_bucket_that_can_only_be_read(faulty):
+    save_steps(faulty.url, [1])
+    faulty.fault = lambda call: 403 if call.kind in ("write", "delete") else None
+    assert_same(ck.load(faulty.url), state_at(1))
+
+
+@on_one_emulator
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_saves_and_a_restore_stay_within_the_budget_and_give_it_back(faulty):
+    code = """
+        import sys, numpy as np, ckptkeeper as ck
+        def status(name):
+            return int(next(line for line in open("/proc/self/status") if line.startswith(name)).split()[1]) // 1024
+        state = {"w": np.ones(40 * 2**20, np.float32)}
+        with ck.Keeper(sys.argv[1], host_budget="100MiB", keep=ck.Keep(last=1)) as keeper:
+            open("/proc/self/clear_refs", "w").write("5")
+            before = status("VmRSS")
+            for step in (1, 2):
+                keeper.save(step, state).result()
+            left = status("VmRSS") - before
+            keeper.restore(state, in_place=True)
+        print(status("VmHWM") - before, left)
+    """
+    peak, left = map(int, run_python(code, faulty.url)[0].split())
+    open_store(faulty.url).delete_tree("2")
+    assert peak <= 100 + 64 and left <= 48

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import stores
+from google.auth.exceptions import DefaultCredentialsError
 from support import run_python
 
 import ckptkeeper as ck
@@ -62,6 +63,21 @@ def test_both_clients_take_the_standard_endpoint_variables(monkeypatch):
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", stores.server_for("gs").endpoint.removeprefix("http://"))
     open_store(store.url).write("a", b"1")
     assert store.read("a") == b"1"
+
+
+def test_without_credentials_requests_go_unsigned_as_a_public_bucket_allows(faulty, monkeypatch):
+    def find_none(*_args, **_options):
+        raise DefaultCredentialsError
+
+    open_store(faulty.url).write("a", b"")
+    monkeypatch.setattr("google.auth.default", find_none)
+    monkeypatch.setattr("boto3.Session.get_credentials", lambda session: None)
+    monkeypatch.setenv("TENSORSTORE_GCS_HTTP_URL", faulty.endpoint)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "STORAGE_EMULATOR_HOST"):
+        monkeypatch.delenv(name)
+    store = open_store(faulty.url)
+    assert [entry.name for entry in store.entries("")] == ["a"]
+    assert faulty.scheme == "gs" or store.kvstore("")["aws_credentials"] == {"type": "anonymous"}
 
 
 def test_a_missing_bucket_is_an_error_and_not_an_empty_run(faulty):

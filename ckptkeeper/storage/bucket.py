@@ -74,9 +74,7 @@ class BucketStore:
         return self._service.get(self._name(key), start, limit)[0]
 
     def read_into(self, key: str, buffer: memoryview) -> int:
-        data = memoryview(self._bulk.read(self._name(key), len(buffer)))[: len(buffer)]
-        buffer[: len(data)] = data
-        return len(data)
+        return self._bulk.read_into(self._name(key), buffer)
 
     def write(self, key: str, data: bytes | memoryview) -> None:
         if not self._bulk.create(self._name(key), data):

@@ -13,12 +13,14 @@ from typing import Any
 
 import tensorstore as ts
 
+from ckptkeeper.storage.heap import Heap
 from ckptkeeper.storage.service import SILENCE_SECONDS, UNREACHABLE, Failure, Service
 
 _SLOWEST_BYTES_PER_SECOND = 50_000
 _STATUS_OF_CODE = {"UNAUTHENTICATED": 401, "PERMISSION_DENIED": 403, "INVALID_ARGUMENT": 400, "NOT_FOUND": 410}
 _HTTP_STATUS = re.compile(r"http_response_code='([0-9]{3})'")
 _FIRST_PROCESS = os.getpid()
+_HEAP = Heap()
 
 
 class Bulk:
@@ -36,23 +38,30 @@ class Bulk:
         """False if there is such an object."""
         if not self._suits(name):
             return self._service.put(name, io.BytesIO(data), len(data), None)
-        value = bytes(data)
-        stamp = self._request(name, len(data), lambda: self._kvstore.write(name, value, if_equal=_absent()))
-        return bool(stamp.generation)
 
-    def read(self, name: str, expected_size: int) -> bytes:
+        def start() -> Any:
+            return self._kvstore.write(name, bytes(data), if_equal=_absent())
+
+        with _HEAP.borrowed(len(data)):
+            return bool(self._request(name, len(data), lambda: _HEAP.copying(len(data), start)).generation)
+
+    def read_into(self, name: str, buffer: memoryview) -> int:
         if not self._suits(name):
-            return self._service.get(name, 0, expected_size)[0]
-        found = self._request(name, expected_size, lambda: self._kvstore.read(name))
-        if found.state != "value":
-            raise self._service.worded(name, Failure(404, "missing"))
-        return found.value
+            return _fill(buffer, self._service.get(name, 0, len(buffer))[0])
+        with _HEAP.borrowed(len(buffer)):
+            return self._read_into(name, buffer)
 
     def delete(self, name: str) -> None:
         if self._suits(name):
             self._request(name, 0, lambda: self._kvstore.write(name, None))
         else:
             self._service.delete(name)
+
+    def _read_into(self, name: str, buffer: memoryview) -> int:
+        found = self._request(name, len(buffer), lambda: self._kvstore.read(name))
+        if found.state != "value":
+            raise self._service.worded(name, Failure(404, "missing"))
+        return _HEAP.copying(len(buffer), lambda: _fill(buffer, found.value))
 
     def _suits(self, name: str) -> bool:
         """In a forked child, tensorstore would hang or abort."""
@@ -84,6 +93,12 @@ class Bulk:
         if status in (404, 410):  # a missing object is no error to tensorstore
             return self._service.missing_bucket()
         return Failure(status, message.partition(" [")[0])
+
+
+def _fill(buffer: memoryview, data: bytes) -> int:
+    size = min(len(buffer), len(data))
+    buffer[:size] = memoryview(data)[:size]
+    return size
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import functools
 import http.client
 import os
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import requests
@@ -117,5 +118,8 @@ def _described(blob: Any) -> Object:
 @functools.lru_cache(maxsize=4)
 def _connect(_process: int, endpoint: str, emulated: bool) -> Any:
     """A client holds connections and a token, so it is shared, but never with a forked child."""
-    credentials = AnonymousCredentials() if emulated else None
-    return storage.Client(project=None, credentials=credentials, client_options={"api_endpoint": endpoint})
+    client = functools.partial(storage.Client, project=None, client_options={"api_endpoint": endpoint})
+    if not emulated:
+        with suppress(auth.DefaultCredentialsError):  # a public bucket needs none
+            return client()
+    return client(credentials=AnonymousCredentials())

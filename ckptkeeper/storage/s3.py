@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import boto3
 from boto3.s3.transfer import TransferConfig
-from botocore import exceptions
+from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
 from ckptkeeper.errors import StorageError
@@ -45,7 +45,9 @@ class S3(Service):
         spec: dict[str, Any] = {"driver": "s3", "bucket": self.bucket, "use_conditional_write": True}
         if not _AMAZON.fullmatch(self.endpoint):  # at Amazon, tensorstore asks for the bucket's own region
             spec |= {"endpoint": self.endpoint, "aws_region": self._client.meta.region_name or "us-east-1"}
-        if dict(self._settings).get("AWS_ACCESS_KEY_ID"):
+        if self._client.meta.config.signature_version is UNSIGNED:
+            spec["aws_credentials"] = {"type": "anonymous"}
+        elif dict(self._settings).get("AWS_ACCESS_KEY_ID"):
             spec["aws_credentials"] = {"type": "environment"}
         return spec
 
@@ -134,7 +136,9 @@ class S3(Service):
 @functools.lru_cache(maxsize=4)
 def _connect(_process: int, _settings: frozenset[tuple[str, str]]) -> Any:
     """A client is slow to make, so it is shared, but never with a forked child."""
+    session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
     config = Config(
+        signature_version="s3v4" if session.get_credentials() else UNSIGNED,  # a public bucket needs none
         retries={"total_max_attempts": 1},
         connect_timeout=10,
         read_timeout=SILENCE_SECONDS,
@@ -142,4 +146,4 @@ def _connect(_process: int, _settings: frozenset[tuple[str, str]]) -> Any:
         request_checksum_calculation="when_required",  # many compatible services refuse the optional ones
         response_checksum_validation="when_required",
     )
-    return boto3.Session(region_name=os.environ.get("AWS_REGION") or None).client("s3", config=config)
+    return session.client("s3", config=config)
