@@ -8,6 +8,7 @@ import functools
 import io
 import json
 import os
+import re
 import socket
 import threading
 import urllib.request
@@ -19,6 +20,7 @@ import pytest
 NOWHERE = "http://127.0.0.1:0"  # no server can have this port
 KEY = "dummy"
 BUCKET = "checkpoints"
+_ABOUT_A_BUCKET = re.compile(r"/storage/v1/b/[^/?]+(\?|$)")  # Google's client asks in the background, at any time
 
 # From the start, so that no test and no child process can find a real cloud, real keys or a metadata service.
 for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "TENSORSTORE_"))]:
@@ -92,8 +94,10 @@ class Server:
 
         body = Request(environ).get_data()
         environ["wsgi.input"] = io.BytesIO(body)
-        self.calls.append(call := Call(environ["REQUEST_METHOD"], environ["RAW_URI"]))
-        fault = self.fault(call) if self.fault else None
+        call, fault = Call(environ["REQUEST_METHOD"], environ["RAW_URI"]), None
+        if not _ABOUT_A_BUCKET.match(call.url):
+            self.calls.append(call)
+            fault = self.fault(call) if self.fault else None
         if len(body) < int(environ.get("CONTENT_LENGTH") or 0):
             fault = 400
         response = Response(self._refusal(fault), fault if isinstance(fault, int) else 200)

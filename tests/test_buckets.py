@@ -211,6 +211,7 @@ def test_a_marker_is_copied_last_and_deleted_first(faulty, pages_of_three):
     faulty.calls = []
     store.move("5", "aside")
     copied, deleted = ([call.url for call in faulty.calls if call.kind == kind] for kind in ("write", "delete"))
+    deleted = [url for url in deleted if not url.endswith("/")]
     assert MARKER in copied[-1] and MARKER in deleted[0] and "ckptkeeper-step.json" in deleted[-1]
     assert (len(store.walk("aside")), store.walk("5")) == (7, [])
 
@@ -242,7 +243,7 @@ def test_a_forked_child_can_use_the_bucket_and_both_end(faulty):
         if not (child := os.fork()):
             store.write("child", memory[: store.read_into("parent", memory)])
             store.delete("parent")
-            sys.exit()
+            os._exit(0)  # as multiprocessing does
         assert os.waitpid(child, 0)[1] == 0
         store.delete("first")
     """

@@ -168,7 +168,7 @@ def test_a_folder_is_published_and_withdrawn_beside_its_shadow(store):
     fill(store, f"{store.begin('5', SHADOW)}/item/a")
     assert store.entries(SHADOW) and not store.exists(f"5/{MARKER}")
     store.publish("5", SHADOW)
-    assert keys(store) == [f"5/{MARKER}", "5/item/a"]
+    assert keys(store) == [f"5/{MARKER}", "5/item/a"] and [entry.name for entry in store.entries("")] == ["5"]
     left = store.withdraw("5", SHADOW)
     assert not store.exists(f"5/{MARKER}")
     with pytest.raises(FileNotFoundError):
@@ -176,7 +176,7 @@ def test_a_folder_is_published_and_withdrawn_beside_its_shadow(store):
     for folder in left:
         assert store.entries(SHADOW)
         store.delete_tree(folder)
-    assert keys(store) == []
+    assert store.entries("") == []
 
 
 def test_a_folder_whose_claim_has_gone_is_not_published(store):

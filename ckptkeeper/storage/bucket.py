@@ -113,6 +113,7 @@ class BucketStore:
             if names and shadow and not self.entries(shadow):
                 return
             map_parallel(self._bulk.delete, names, 2 * self.threads)
+        self._delete_empty_folders(folder)
 
     def move(self, folder: str, destination: str, shadow: str | None = None) -> None:
         start, target, marker = len(self._prefix(folder)), self._prefix(destination), self._name(join(folder, MARKER))
@@ -149,6 +150,7 @@ class BucketStore:
             raise FileNotFoundError(errno.ENOENT, "No such file", self.path(claim))
         with suppress(StorageError):  # the step is committed, and its shadow is only a leftover
             self.delete(claim)
+            self._delete_empty_folders(shadow)
 
     def withdraw(self, folder: str, shadow: str) -> list[str]:
         self.write(join(shadow, _WITHDRAWN), b"")
@@ -180,6 +182,16 @@ class BucketStore:
             last += [name for name in names if name.startswith(own)]
             yield [name for name in names if name != marker and not name.startswith(own)]
         yield last
+
+    def _delete_empty_folders(self, folder: str) -> None:
+        """Deepest first. Deleting `name/` does nothing to what is in it."""
+        levels, level = [], [folder] if self._service.keeps_empty_folders else []
+        while level:
+            levels.append(level)
+            listed = zip(level, map_parallel(self.entries, level, self.threads), strict=True)
+            level = [join(parent, entry.name) for parent, entries in listed for entry in entries if entry.is_folder]
+        for level in reversed(levels):
+            map_parallel(self._bulk.delete, list(map(self._prefix, level)), self.threads)
 
     def _current(self, key: str) -> tuple[bytes | None, str | None]:
         with suppress(FileNotFoundError):

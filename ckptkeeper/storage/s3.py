@@ -36,6 +36,8 @@ class S3(Service):
             self.endpoint = self._client.meta.endpoint_url.rstrip("/")
         except (exceptions.BotoCoreError, ValueError) as error:
             raise StorageError(f"{self.url('')}: {error}. Check the AWS_* variables and ~/.aws/config.") from error
+        self._at_amazon = bool(_AMAZON.fullmatch(self.endpoint))
+        self.keeps_empty_folders = not self._at_amazon
 
     @property
     def _client(self) -> Any:
@@ -43,7 +45,7 @@ class S3(Service):
 
     def kvstore(self) -> dict[str, Any]:
         spec: dict[str, Any] = {"driver": "s3", "bucket": self.bucket, "use_conditional_write": True}
-        if not _AMAZON.fullmatch(self.endpoint):  # at Amazon, tensorstore asks for the bucket's own region
+        if not self._at_amazon:  # there, tensorstore asks for the bucket's own region
             spec |= {"endpoint": self.endpoint, "aws_region": self._client.meta.region_name or "us-east-1"}
         if self._client.meta.config.signature_version is UNSIGNED:
             spec["aws_credentials"] = {"type": "anonymous"}

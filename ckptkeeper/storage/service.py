@@ -54,6 +54,8 @@ class Service(ABC):
     scheme: ClassVar[str]
     access_remedy: ClassVar[str]
     endpoint: str
+    keeps_empty_folders = False
+    """Whether a folder may stay listed after its last object has gone, as on SeaweedFS."""
 
     def __init__(self, bucket: str) -> None:
         self.bucket = bucket
@@ -94,7 +96,7 @@ class Service(ABC):
     def url(self, name: str) -> str:
         return f"{self.scheme}://{self.bucket}/{name}".removesuffix("/")
 
-    def request(self, name: str, send: Callable[[], T], answers: dict[int, T] | None = None) -> T:
+    def request(self, name: str, send: Callable[[], T], answers: dict[int, Any] | None = None) -> T:
         """Repeats `send` while its failure may pass. `answers` gives the result for statuses that are no failure."""
 
         def attempt() -> T:
