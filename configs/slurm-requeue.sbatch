@@ -14,9 +14,11 @@ trap : TERM USR1
 srun "$@"
 status=$?
 
-# 138 (128 + SIGUSR1): saved ahead of the time limit, with more to do.
-# 143 (128 + SIGTERM) needs nothing: after a preemption SLURM requeues by itself, and after scancel nobody should.
-if [ "$status" -eq 138 ]; then
+# 138 and 143 (128 + SIGUSR1, 128 + SIGTERM): saved, with more to do. A job that still counts as running was warned of
+# its time limit, or is in a partition's GraceTime, and SLURM would let it fail. One that does not has been cancelled,
+# or requeued by SLURM itself.
+if [[ $status == 138 || $status == 143 ]] &&
+    squeue --noheader --jobs "$SLURM_JOB_ID" --format "%A %T" | grep -x "$SLURM_JOB_ID RUNNING" >/dev/null; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

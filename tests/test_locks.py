@@ -304,7 +304,8 @@ def test_a_reader_that_cannot_write_gets_a_whole_step_wherever_a_prune_overtakes
         write(store, key, data)
 
     with ck.Keeper(run, keep=LAST) as keeper:
-        keeper.save(1, state_at(1)).result()
+        keeper.save(1, state_at(1))
+        keeper.wait()
         monkeypatch.setattr(LocalStore, call, overtaken)
         monkeypatch.setattr(LocalStore, "write", read_only)
         for step in range(1, 100):

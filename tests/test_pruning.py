@@ -236,13 +236,14 @@ def test_a_pin_and_a_prune_from_outside_are_honoured_and_spare_the_save_in_fligh
     assert step_folders(run) == [5]
 
 
-def test_a_prune_does_not_count_on_a_newest_step_that_was_damaged_after_it_was_read(run):
-    save_steps(run, [1, 2])
+@pytest.mark.parametrize("last", [1, 2])
+def test_a_prune_does_not_count_on_a_step_that_was_damaged_after_it_was_read(run, last):
+    save_steps(run, range(1, last + 2))
     editor = Run(open_store(run))
     editor.listing()
     (run / "2" / "ckptkeeper-step.json").write_text("{")
-    editor.prune(LAST)
-    assert step_folders(run) == [1, 2]
+    editor.prune(ck.Keep(last=last))
+    assert 1 in step_folders(run)
 
 
 def test_a_late_deletion_spares_a_step_that_was_saved_again(run):

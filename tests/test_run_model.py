@@ -38,7 +38,7 @@ class Saved:
 
     @property
     def state(self):
-        return {"w": np.array([self.serial, np.nan if self.nan else 0])}
+        return {"w": np.array([self.serial, np.nan if self.nan else 0.0])}
 
 
 class RunModel(RuleBasedStateMachine):
@@ -149,6 +149,4 @@ class RunModel(RuleBasedStateMachine):
 
 def test_any_history_leaves_the_steps_that_were_promised(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    run_state_machine_as_test(
-        RunModel, settings=settings(max_examples=int(os.environ.get("EXAMPLES", 20)), stateful_step_count=20)
-    )
+    run_state_machine_as_test(RunModel, settings=settings(max_examples=20, stateful_step_count=20))

@@ -14,6 +14,8 @@ from ckptkeeper.run.history import History
 from ckptkeeper.run.layout import PIN, Manifest, Record
 from ckptkeeper.storage import MARKER, Store, join
 
+_RELIED_ON = 5  # not all that stay: a run may keep thousands
+
 
 def plan(store: Store, listing: Listing, policy: Keep | None) -> Decision:
     """The policy's verdicts, except that a step stays while someone reads it."""
@@ -29,13 +31,13 @@ def plan(store: Store, listing: Listing, policy: Keep | None) -> Decision:
 def confirmed_plan(
     store: Store, catalog: Catalog, manifest: Manifest | None, policy: Keep | None
 ) -> tuple[Decision, Listing]:
-    """A plan that rests on no stale memory of a pin, of a doomed step, or of the step that is left to resume from."""
+    """A plan that rests on no stale memory of a pin, of a doomed step, or of the newest steps that outrank it."""
     confirmed: set[str] = set()
     while True:
         listing = catalog.scan(manifest)
         decision = plan(store, listing, policy)
         doubtful = [verdict.step for verdict in decision.changes]
-        doubtful += [step for step in listing.steps[-1:] if step.owned and doubtful]
+        doubtful += [step for step in listing.steps[-_RELIED_ON:] if step.owned and doubtful]
         stale = [step.folder for step in doubtful if step.folder not in confirmed and not catalog.confirm(step)]
         pinned = [step.folder for step in listing.steps if step.pinned and step.folder not in confirmed]
         stale += [folder for folder in pinned if not store.exists(join(folder, PIN))]

@@ -72,16 +72,19 @@ class Writer:
 
     @contextmanager
     def writing(self, draft: Draft) -> Iterator[None]:
-        """Says why a draft's files have gone: usually a successor has cleared them."""
+        """Says why a draft's files have gone, or are there already: usually another writer has been at work."""
         try:
             yield
-        except FileNotFoundError as error:
-            if not error.filename or str(error.filename).startswith(self._store.url):
-                self.lease.check()
-                raise StorageError(
-                    f"{self._store.path(draft.shadow)} was removed while step {draft.step} was being written into it."
-                ) from None
-            raise
+        except (FileNotFoundError, FileExistsError) as error:
+            path = str(error.filename or self._store.path(draft.files))
+            if not path.startswith(self._store.url):
+                raise
+            self.lease.check()
+            change = "removed" if isinstance(error, FileNotFoundError) else "written"
+            raise StorageError(
+                f"{path} was {change} by another process during the save of step {draft.step}, perhaps an earlier job "
+                "that is still running. Stop it, and save again."
+            ) from None
 
     def commit(self, draft: Draft, files: dict[str, bytes], record: Record) -> None:
         """Adds `files` and the record to a draft whose other files are durable, and makes it a step."""
