@@ -1,5 +1,6 @@
 """Which steps stay, and why. Pure: the library, `inspect` and `prune` all ask `decide`."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -10,18 +11,26 @@ import msgspec
 
 from ckptkeeper.units import Duration, Size, format_duration, format_size, parse_count, parse_duration, parse_size
 
+_SOUNDS_LIKE_A_GAIN = re.compile(r"(?!.*(loss|err)).*(acc|success|reward|return|f1|auc|bleu)", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Best:
-    """Keeps the `n` steps with the lowest (`mode="min"`) or highest (`"max"`) value of a metric."""
+    """Keeps the `n` steps with the lowest (`mode="min"`) or highest (`"max"`) value of a metric.
+
+    The mode is "min" unless given. A name like `accuracy` needs one, since "min" would keep its worst step.
+    """
 
     metric: str
     n: int = 1
-    mode: Literal["min", "max"] = "min"
+    mode: Literal["min", "max"] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.metric, str) or not self.metric:
             raise ValueError(f"Best needs a metric's name, not {self.metric!r}.")
+        if self.mode is None and _SOUNDS_LIKE_A_GAIN.match(self.metric):
+            raise ValueError(f"best={self.metric!r} needs a mode: '{self.metric}:max' as text, or else mode='max'.")
+        object.__setattr__(self, "mode", self.mode or "min")
         if self.mode not in ("min", "max"):
             raise ValueError(f"mode={self.mode!r} must be 'min' or 'max'.")
         object.__setattr__(self, "n", parse_count(self.n, "n"))

@@ -17,7 +17,6 @@ KEEP_RULES = [rule.name for rule in fields(Keep)]
 # Whoever types `max_bytes = 500` means gigabytes, and taking it for bytes would delete nearly every step.
 _BARE_NUMBERS = {"max_bytes": (4 * KiB, "GB"), "within": (100, "h")}
 # The default mode would keep the worst step by such a metric, and delete the best.
-_SOUNDS_LIKE_A_GAIN = re.compile(r"(?!.*(loss|err)).*(acc|success|reward|return|score|f1|auc|bleu)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -95,11 +94,8 @@ def _best(value: Any) -> Best:
     if not isinstance(value, Mapping):
         return value
     check_keys(value, ["metric", "n", "mode"], "key of `best`")
-    metric = value.get("metric", "")
-    if "mode" not in value and _SOUNDS_LIKE_A_GAIN.match(str(metric)):
-        raise ValueError(f"best={metric!r} needs a mode: '{metric}:max' or '{metric}:min', or in a table mode = 'max'.")
-    mode: Any = str(value.get("mode", "min")).strip().lower()
-    return Best(metric, value.get("n", 1), mode)
+    mode: Any = str(value["mode"]).strip().lower() if "mode" in value else None
+    return Best(value.get("metric", ""), value.get("n", 1), mode)
 
 
 def _interval(value: Any, setting: str) -> Interval:
