@@ -216,7 +216,12 @@ class Keeper:
         with self._run.reading(chosen.step if self._writer else None):
             return self._resumer.together(
                 lambda: restore(
-                    open_step(self._store, chosen.folder), wanted, options, self._preflight, subtree=subtree
+                    open_step(self._store, chosen.folder),
+                    wanted,
+                    options,
+                    self._preflight,
+                    self._cluster,
+                    subtree=subtree,
                 )
             )
 

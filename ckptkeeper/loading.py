@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from ckptkeeper.cluster import Cluster
 from ckptkeeper.engine import restoring
 from ckptkeeper.engine.matching import Options
 from ckptkeeper.engine.request import Request
@@ -21,6 +22,7 @@ from ckptkeeper.units import Size, format_size
 log = logging.getLogger("ckptkeeper")
 
 _ATTEMPTS = 20
+_ALONE = Cluster()
 
 
 def load(
@@ -83,14 +85,19 @@ def restore(
     target: Target,
     options: Options,
     preflight: Preflight,
+    cluster: Cluster = _ALONE,
     *,
     item: str | None = None,
     subtree: str | None = None,
     resuming: bool = False,
 ) -> Any:
-    """When `resuming`, the target must cover the whole state, and gives up its memory if two states do not fit."""
+    """When `resuming`, the target must cover the whole state, and gives up its memory if two states do not fit.
+
+    The processes of `cluster` share the checking of the files that are not chunks, so they must share their errors.
+    """
     request = Request(checkpoint, target, options, item, subtree, every_item=resuming)
-    checkpoint.check_files(request.items)
+    # A step is fit to resume from only if the items that no state holds are intact too.
+    files = [key for key, _ in checkpoint.files(checkpoint.items if resuming else request.items)]
     arrays, in_place = request.wanted, options.in_place
     projection = preflight.restore(checkpoint.path, restoring.demand(checkpoint, arrays, in_place))
     if resuming and not in_place and (not projection.ok or restoring.device_shortfall(arrays)):
@@ -116,5 +123,7 @@ def restore(
     if request.absent:
         log.info("%s lacks %d of the target's leaves, which stay as they are.", checkpoint.path, len(request.absent))
     with progress_bar("Restoring", projection.demand.bytes) as advance:
-        restoring.read_arrays(checkpoint, arrays, projection, in_place, advance)
+        restoring.read_arrays(
+            checkpoint, arrays, files[cluster.process :: cluster.processes], projection, in_place, advance
+        )
     return request.result()

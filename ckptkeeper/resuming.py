@@ -89,9 +89,7 @@ class Resumer:
             raise DamagedCheckpoint(step.damage)
         with Run(self._store).reading(step.step if self._writer else None):
             checkpoint = open_step(self._store, step.folder)
-            if checkpoint.checksummed:  # a step is intact only if the items that no state holds are too
-                checkpoint.check_files([name for name, item in checkpoint.items.items() if item.kind == "files"])
-            state = restore(checkpoint, target, options, self._preflight, resuming=True)
+            state = restore(checkpoint, target, options, self._preflight, self._cluster, resuming=True)
             saved_by, running = checkpoint.tracked_processes(), self._cluster.processes
             if saved_by in (0, running):
                 return state, checkpoint.read_tracked(self._cluster.process) if saved_by else None, None

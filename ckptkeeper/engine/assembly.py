@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 
 from ckptkeeper.engine.cutting import Chunk
 from ckptkeeper.format import chunks, grid, orbax_files
 from ckptkeeper.format.checksums import crc32c
-from ckptkeeper.format.contents import CONTENTS, Contents, Item
+from ckptkeeper.format.contents import CONTENTS, Item, encode_contents
 
 _ROW = struct.Struct("<III?")
 
@@ -48,28 +49,28 @@ def assemble(
     arrays = [(name, leaf) for name, item in items.items() for leaf in item.leaves if leaf.is_array]
     shared: dict[str, dict[str, int]] = {}
     writes = [bytearray(grid.count(leaf.shape, leaf.chunk)) for _, leaf in arrays]
-    for (_, leaf), counts in zip(arrays, writes, strict=True):
-        leaf.checksums = [0] * len(counts)
+    checksums = [np.zeros(len(counts), "<u4") for counts in writes]
     for part in parts:
         for array, position, checksum, has_nan in _ROW.iter_unpack(part.chunks):
-            leaf = arrays[array][1]
-            leaf.checksums[position] = checksum
-            leaf.has_nan |= has_nan
+            checksums[array][position] = checksum
+            arrays[array][1].has_nan |= has_nan
             writes[array][position] += 1
         for array, identity, size in part.shared:
             shared.setdefault(arrays[array][0], {})[identity] = size
     if any(counts.count(1) != len(counts) for counts in writes):
         raise AssertionError("The processes did not write each chunk exactly once.")
+    for (_, leaf), trailers in zip(arrays, checksums, strict=True):
+        leaf.checksums = trailers.tobytes()
 
     files = json_files | orbax_files.step_files(items, metrics, custom_metadata, *times)
     listed = {key: (len(data), crc32c(data)) for key, data in files.items()}
     listed |= {key: entry for part in parts for key, entry in part.files.items()}
-    files[CONTENTS] = msgspec.json.encode(Contents(items, listed))
+    files[CONTENTS] = encode_contents(items, listed)
 
     sizes = dict.fromkeys(items, 0)
     for key, (size, _) in listed.items():
         if (item := key.partition("/")[0]) in sizes:
             sizes[item] += size
-    for item, leaf in arrays:
-        sizes[item] += len(leaf.checksums) * chunks.file_size(leaf.chunk, chunks.dtype_named(leaf.dtype))
+    for (item, leaf), counts in zip(arrays, writes, strict=True):
+        sizes[item] += len(counts) * chunks.file_size(leaf.chunk, chunks.dtype_named(leaf.dtype))
     return Assembled(files, crc32c(files[CONTENTS]), sizes, sum(leaf.has_nan for _, leaf in arrays), shared)

@@ -26,7 +26,8 @@ class Block(Protocol):
     def window(self, area: grid.Region) -> np.ndarray | None:
         """The block's own memory for `area`, where writing to it is as good as `put`."""
 
-    def finish(self) -> jax.Array | np.ndarray: ...
+    def finish(self) -> jax.Array | np.ndarray:
+        """The array. The caller is `devices.moving` its dtype."""
 
 
 class NumpyBlock:
@@ -46,7 +47,8 @@ class NumpyBlock:
 class SmallBlock:
     """Put together in host memory and sent to its device whole, which needs no compilation."""
 
-    def __init__(self, shape: grid.Shape, dtype: np.dtype, device: devices.Device) -> None:
+    def __init__(self, shape: grid.Shape, dtype: np.dtype, device: devices.Device, committed: bool) -> None:
+        self._committed = committed
         # The CPU backend aliases a well-aligned buffer, and an array that aliases one cannot be donated.
         memory = np.empty(math.prod(shape) * dtype.itemsize + 16, np.uint8)
         start = (8 - memory.ctypes.data) % 16
@@ -59,8 +61,10 @@ class SmallBlock:
         return grid.view(self._array, area)
 
     def finish(self) -> jax.Array:
-        with devices.moving(self._array.dtype), jax.default_device(self._device):
-            return jax.device_put(self._array).block_until_ready()
+        if self._committed:
+            return jax.device_put(self._array, self._device)
+        with jax.default_device(self._device):
+            return jax.device_put(self._array)
 
 
 class FilledBlock:
@@ -111,7 +115,7 @@ class UpdatedBlock:
     def finish(self) -> jax.Array:
         bits, self._bits = self._bits, None
         assert bits is not None
-        with devices.moving(self._dtype), jax.default_device(self._device):
+        with jax.default_device(self._device):
             return bits if bits.dtype == self._dtype else _reinterpret(bits, self._dtype).block_until_ready()
 
 
@@ -126,8 +130,7 @@ def large_blocks(specs: Sequence[tuple[grid.Shape, np.dtype]], device: devices.D
 def _fresh_arrays(specs: Sequence[tuple[grid.Shape, np.dtype]], device: devices.Device) -> list[jax.Array]:
     if not specs:
         return []
-    widest = next((dtype for _, dtype in specs if jax.dtypes.canonicalize_dtype(dtype) != dtype), specs[0][1])
-    with devices.moving(widest), jax.default_device(device):
+    with devices.moving(*(dtype for _, dtype in specs)), jax.default_device(device):
         try:
             from jax.experimental.buffer_callback import buffer_callback
         except ImportError:  # older JAX can only make arrays by writing to every page

@@ -56,11 +56,11 @@ def bits_dtype(dtype: np.dtype) -> np.dtype:
 
 
 @contextmanager
-def moving(dtype: np.dtype) -> Iterator[None]:
-    """Lets this thread transfer arrays of `dtype`, whatever guards and precision the program has set."""
+def moving(*dtypes: np.dtype) -> Iterator[None]:
+    """Lets this thread transfer arrays of these dtypes, whatever guards and precision the program has set."""
     with ExitStack() as stack:
         stack.enter_context(jax.transfer_guard("allow"))
-        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        if any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in set(dtypes)):
             stack.enter_context(enable_x64(True))
         yield
 

@@ -63,7 +63,7 @@ class Links:
         return linked
 
     def shared(self, folder: str) -> list[tuple[int, str, int]]:
-        """Once the chunks in `folder` are durable: each linkable array's index, identity and bytes."""
+        """Once the chunks in `folder` are written: each linkable array's index, identity and bytes."""
         for group, written in self._next:
             if not written.files:
                 stamps = (self._store.modified(join(folder, chunk.key)) for chunk in group)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Sharding, SingleDeviceSharding
 
 from ckptkeeper.engine import blocks, devices, shardings
 from ckptkeeper.engine.matching import Wanted
@@ -71,11 +71,12 @@ def free_targets(arrays: list[Wanted]) -> None:
 def read_arrays(
     checkpoint: Checkpoint,
     arrays: list[Wanted],
+    files: list[str],
     projection: Projection,
     in_place: bool,
     progress: Callable[[int], object],
 ) -> None:
-    """Sets the result of each. A process reads only the chunks that its own shards overlap, each once."""
+    """Sets each array's result, and checks `files`. Reads only the chunks that local shards overlap, each once."""
     # The largest chunks go first, while most of the state's memory is still untouched.
     large = sorted((wanted for wanted in arrays if wanted.leaf.nbytes > _SMALL), key=_chunk_bytes, reverse=True)
     small = [wanted for wanted in arrays if wanted.leaf.nbytes <= _SMALL]
@@ -91,18 +92,32 @@ def read_arrays(
             _read_chunk(checkpoint, wanted, cell, needing, buffer)
         progress(math.prod(grid.extent(area)) * chunks.dtype_named(wanted.leaf.dtype).itemsize)
 
-    def read_small(wanted: Wanted) -> None:
-        own = _numpy_shards(wanted, in_place) or [
-            (area, blocks.SmallBlock(grid.extent(area), wanted.dtype, device))
-            for device, area in _areas(wanted).items()
-        ]
-        for cell, needing in _cells(wanted, own).items():
-            read(wanted, cell, needing)
-        _finish(wanted, own)
+    def read_small(batch: list[Wanted]) -> None:
+        own = {wanted: _numpy_shards(wanted, in_place) or _small_shards(wanted) for wanted in batch}
+        for wanted in batch:
+            for cell, needing in _cells(wanted, own[wanted]).items():
+                read(wanted, cell, needing)
+        with finishing:  # it is all Python, so two at once would only fight for the GIL
+            _finish(own)
 
+    finishing = threading.Lock()
     tasks = [functools.partial(read, w, *entry) for w in large for entry in _cells(w, shards[w]).items()]
-    map_parallel(lambda task: task(), tasks + [functools.partial(read_small, wanted) for wanted in small], threads)
-    map_parallel(lambda wanted: _finish(wanted, shards[wanted]), large, 1)
+    tasks += [functools.partial(read_small, batch) for batch in _batches(small, threads)]
+    tasks += [functools.partial(checkpoint.check_file, key) for key in files]
+    map_parallel(lambda task: task(), tasks, threads)
+    map_parallel(_finish, [shards] if shards else [], 1)
+
+
+def _batches(small: list[Wanted], threads: int) -> Iterator[list[Wanted]]:
+    """Enough to keep the threads busy, none holding more than a few MiB."""
+    batch: list[Wanted] = []
+    size, most = 0, min(64, len(small) // threads)
+    for wanted in small:
+        batch.append(wanted)
+        size += wanted.leaf.nbytes * (len(wanted.sharding.addressable_devices) if wanted.sharding else 1)
+        if len(batch) > most or size >= _SMALL or wanted is small[-1]:
+            yield batch
+            batch, size = [], 0
 
 
 class _Room:
@@ -165,13 +180,18 @@ def _numpy_shards(wanted: Wanted, in_place: bool) -> _Shards:
     return [(grid.whole(array.shape), blocks.NumpyBlock(array))]
 
 
+def _small_shards(wanted: Wanted) -> _Shards:
+    areas = _areas(wanted).items()
+    return [(area, blocks.SmallBlock(grid.extent(area), wanted.dtype, one, wanted.committed)) for one, area in areas]
+
+
 def _areas(wanted: Wanted) -> dict[devices.Device, grid.Region]:
-    if wanted.sharding is None:
-        return {}
-    local = wanted.sharding.addressable_devices
-    return {
-        device: area for device, area in shardings.areas(wanted.sharding, wanted.leaf.shape).items() if device in local
-    }
+    return _local_areas(wanted.sharding, wanted.leaf.shape) if wanted.sharding else {}
+
+
+@functools.lru_cache(maxsize=256)
+def _local_areas(sharding: Sharding, shape: grid.Shape) -> dict[devices.Device, grid.Region]:
+    return {one: area for one, area in shardings.areas(sharding, shape).items() if one in sharding.addressable_devices}
 
 
 def _cells(wanted: Wanted, shards: _Shards) -> dict[grid.Shape, _Shards]:
@@ -182,22 +202,24 @@ def _cells(wanted: Wanted, shards: _Shards) -> dict[grid.Shape, _Shards]:
     return needing
 
 
-def _finish(wanted: Wanted, shards: _Shards) -> None:
-    parts = [block.finish() for _, block in shards]
+def _finish(shards: dict[Wanted, _Shards]) -> None:
+    with devices.moving(*(wanted.dtype for wanted in shards if wanted.sharding)):
+        for wanted, own in shards.items():
+            wanted.result = _assembled(wanted, [block.finish() for _, block in own])
+        jax.block_until_ready([wanted.result for wanted in shards if wanted.sharding])
+
+
+def _assembled(wanted: Wanted, parts: list[Any]) -> Any:
     leaf, sharding, value = wanted.leaf, wanted.sharding, parts[0]
     if sharding is None:
-        wanted.result = (
-            value.item() if wanted.form == "scalar" else value[()] if wanted.form == "numpy_scalar" else value
-        )
-        return
-    with devices.moving(wanted.dtype):
-        if wanted.committed:
-            value = jax.make_array_from_single_device_arrays(
-                leaf.shape, sharding, [_as_shard(p, wanted) for p in parts]
-            )
-        if (leaf.weak_type or leaf.kind == "scalar") and leaf.dtype != "bool":
-            value = _weakened(value, wanted.committed)
-        wanted.result = jax.random.wrap_key_data(value, impl=wanted.key_impl) if wanted.key_impl else value
+        return value.item() if wanted.form == "scalar" else value[()] if wanted.form == "numpy_scalar" else value
+    if wanted.committed and not (
+        value.committed and type(sharding) is SingleDeviceSharding and value.sharding == sharding
+    ):
+        value = jax.make_array_from_single_device_arrays(leaf.shape, sharding, [_as_shard(p, wanted) for p in parts])
+    if (leaf.weak_type or leaf.kind == "scalar") and leaf.dtype != "bool":
+        value = _weakened(value, wanted.committed)
+    return jax.random.wrap_key_data(value, impl=wanted.key_impl) if wanted.key_impl else value
 
 
 def _as_shard(part: jax.Array, wanted: Wanted) -> jax.Array:

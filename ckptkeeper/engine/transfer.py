@@ -61,11 +61,10 @@ class Transfer:
             raise
 
     def write(self) -> None:
-        """Returns once every chunk is durable."""
+        """Returns once every chunk is written. They are still to be synced."""
         order = self._order
         try:
             map_parallel(self._write, order, self._threads)
-            self._store.sync([join(self._folder, chunk.key) for chunk in order])
         except BaseException as error:
             self.fail(error)
             raise

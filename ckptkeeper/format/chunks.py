@@ -58,12 +58,12 @@ def seal(file: np.ndarray) -> int:
     return checksum
 
 
-def fault(file: np.ndarray, size: int, expected: int) -> str | None:
+def fault(file: np.ndarray, size: int, expected: bytes) -> str | None:
     """What is wrong with a chunk that was read back, if anything."""
     if len(file) != size:
         return f"is {'shorter' if len(file) < size else 'longer'} than its {size} bytes"
-    checksum = crc32c(file[:-TRAILER].data)
-    if checksum != int.from_bytes(file[-TRAILER:].data, "little"):
+    checksum = crc32c(file[:-TRAILER].data).to_bytes(TRAILER, "little")
+    if checksum != file.data[-TRAILER:]:
         return "has a wrong checksum"
     return None if checksum == expected else "holds a chunk that belongs elsewhere"
 

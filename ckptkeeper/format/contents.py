@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
+from ckptkeeper.format.checksums import decode_json
 from ckptkeeper.format.grid import Shape
 
 CONTENTS = "ckptkeeper-contents.json"
@@ -25,10 +27,11 @@ class Leaf(msgspec.Struct, omit_defaults=True):
     dtype: str = ""
     shape: Shape = ()
     chunk: Shape = ()
-    checksums: list[int] = []
-    """One for each chunk, in C order. They tie a chunk to its place."""
+    checksums: bytes = b""
+    """Each chunk's trailer, in C order. They tie a chunk to its place."""
     sharding: dict[str, Any] | None = None
-    """As in Orbax's `_sharding` file."""
+    """As in Orbax's `_sharding` file. It names every device, so it is stored once, as `sharding_index`."""
+    sharding_index: int | None = None
     committed: bool | None = True
     """None if stock Orbax wrote it, which does not say."""
     weak_type: bool = False
@@ -67,6 +70,27 @@ class Contents(msgspec.Struct):
     items: dict[str, Item]
     files: dict[str, tuple[int, int]]
     """The size and CRC32C of every file that is not a chunk, by its path in the step."""
+    shardings: list[dict[str, Any]] = []
+
+
+def encode_contents(items: dict[str, Item], files: dict[str, tuple[int, int]]) -> bytes:
+    distinct = {id(leaf.sharding): leaf.sharding for item in items.values() for leaf in item.leaves if leaf.sharding}
+    indices = {identity: index for index, identity in enumerate(distinct)}
+
+    def stored(leaf: Leaf) -> Leaf:
+        return replace(leaf, sharding=None, sharding_index=indices.get(id(leaf.sharding)))
+
+    items = {name: replace(item, leaves=list(map(stored, item.leaves))) for name, item in items.items()}
+    return msgspec.json.encode(Contents(items, files, list(distinct.values())))
+
+
+def decode_contents(data: bytes, path: str) -> Contents:
+    contents = decode_json(data, Contents, path)
+    shardings: dict[int | None, dict[str, Any]] = dict(enumerate(contents.shardings))
+    for item in contents.items.values():
+        for leaf in item.leaves:
+            leaf.sharding = shardings.get(leaf.sharding_index)
+    return contents
 
 
 def array_folder(item: str, leaf: Leaf) -> str:

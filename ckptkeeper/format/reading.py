@@ -3,6 +3,7 @@
 import json
 import mmap
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 
 from ckptkeeper.errors import DamagedCheckpoint
 from ckptkeeper.format import chunks, grid
-from ckptkeeper.format.checksums import crc32c, decode_json, seen_twice
-from ckptkeeper.format.contents import CONTENTS, Contents, Item, Leaf, chunk_key, tracked_key
+from ckptkeeper.format.checksums import crc32c, seen_twice
+from ckptkeeper.format.contents import CONTENTS, Contents, Item, Leaf, chunk_key, decode_contents, tracked_key
 from ckptkeeper.format.orbax_files import JSON_FILE
 from ckptkeeper.storage import Store, join
 from ckptkeeper.threads import map_parallel
@@ -63,8 +64,15 @@ class Checkpoint(ABC):
         """Puts `area`, a part of one chunk, straight into `out`. False if the chunk must go through `read_chunk`."""
         return False
 
-    def check_files(self, items: Collection[str]) -> None:  # noqa: B027
-        """Checks all that the step and `items` hold besides chunks, where there are checksums."""
+    def files(self, items: Collection[str]) -> Iterator[tuple[str, int]]:
+        """The path and size of every file of the step and of `items` that has a checksum and is not a chunk."""
+        return iter(())
+
+    def check_file(self, key: str) -> None:
+        raise KeyError(key)
+
+    def check_files(self, items: Collection[str]) -> None:
+        map_parallel(self.check_file, [key for key, _ in self.files(items)], self.store.threads)
 
     def read_json(self, item: str) -> Any:
         return read_orbax_json(self.store, join(self.item_folder(item), JSON_FILE))
@@ -74,7 +82,7 @@ class Checkpoint(ABC):
         return 0
 
     def read_tracked(self, process: int) -> bytes:
-        return read_required(self.store, join(self.folder, tracked_key(process)))
+        raise KeyError(process)
 
 
 class OwnCheckpoint(Checkpoint):
@@ -94,7 +102,7 @@ class OwnCheckpoint(Checkpoint):
         data = read_required(self.store, key)
         if crc32c(data) != checksum:
             raise DamagedCheckpoint(f"{self.store.path(key)} has a wrong checksum.")
-        contents = decode_json(data, Contents, self.store.path(key))
+        contents = decode_contents(data, self.store.path(key))
         arrays = [leaf for item in contents.items.values() for leaf in item.leaves if leaf.is_array]
         paths = [*contents.items, *contents.files, *(leaf.name for leaf in arrays if leaf.name)]
         if not all(map(stays_inside, paths)) or not all(map(_is_consistent, arrays)):
@@ -104,7 +112,8 @@ class OwnCheckpoint(Checkpoint):
     def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer) -> np.ndarray:
         key, dtype = join(self.folder, chunk_key(item, leaf, cell)), chunks.dtype_named(leaf.dtype)
         size = chunks.file_size(leaf.chunk, dtype)
-        expected = leaf.checksums[grid.position(cell, leaf.shape, leaf.chunk)]
+        start = chunks.TRAILER * grid.position(cell, leaf.shape, leaf.chunk)
+        expected = leaf.checksums[start : start + chunks.TRAILER]
         memory = buffer.take((size // mmap.PAGESIZE + 1) * mmap.PAGESIZE)  # the spare room shows up a longer file
 
         def read() -> np.ndarray:
@@ -120,34 +129,31 @@ class OwnCheckpoint(Checkpoint):
         return seen_twice(read)
 
     def files(self, items: Collection[str]) -> Iterator[tuple[str, int]]:
-        """The path and size of what `check_files` checks."""
         for key, (size, _) in self._files.items():
             top = key.partition("/")[0]
             if top in items or top not in self._all_items:
                 yield key, size
 
-    def check_files(self, items: Collection[str]) -> None:
-        # Local reads of small files hold the GIL most of the time, so threads only slow them down.
-        threads = 1 if self.store.renames else self.store.threads
-        map_parallel(self.check_file, [key for key, _ in self.files(items)], threads)
-
     def check_file(self, key: str) -> None:
+        seen_twice(lambda: deque(self._blocks(key), maxlen=0))
+
+    def read_json(self, item: str) -> Any:
+        return json.loads(seen_twice(lambda: b"".join(self._blocks(join(item, JSON_FILE)))))
+
+    def read_tracked(self, process: int) -> bytes:
+        return seen_twice(lambda: b"".join(self._blocks(tracked_key(process))))
+
+    def _blocks(self, key: str) -> Iterator[bytes]:
+        """Raises at the end, if the file is not as it was written."""
         size, expected = self._files[key]
-        key = join(self.folder, key)
-
-        def check() -> None:
-            length = checksum = 0
-            while length <= size:
-                block = read_required(self.store, key, _BLOCK, length)
-                length, checksum = length + len(block), crc32c(block, checksum)
-                if len(block) < _BLOCK:
-                    break
-            if (length, checksum) != (size, expected):
-                raise DamagedCheckpoint(
-                    f"{self.store.path(key)} has a wrong {'checksum' if length == size else 'length'}."
-                )
-
-        seen_twice(check)
+        key, length, checksum = join(self.folder, key), 0, 0
+        while length <= size:
+            yield (block := read_required(self.store, key, _BLOCK, length))
+            length, checksum = length + len(block), crc32c(block, checksum)
+            if len(block) < _BLOCK:
+                break
+        if (length, checksum) != (size, expected):
+            raise DamagedCheckpoint(f"{self.store.path(key)} has a wrong {'checksum' if length == size else 'length'}.")
 
     def tracked_processes(self) -> int:
         return next(count for count in range(len(self._files) + 1) if tracked_key(count) not in self._files)
@@ -163,5 +169,5 @@ def _is_consistent(leaf: Leaf) -> bool:
         and len(leaf.keys) == len(leaf.path)
         and len(leaf.chunk) == len(leaf.shape)
         and all(step > 0 for step in leaf.chunk)
-        and len(leaf.checksums) == grid.count(leaf.shape, leaf.chunk)
+        and len(leaf.checksums) == chunks.TRAILER * grid.count(leaf.shape, leaf.chunk)
     )

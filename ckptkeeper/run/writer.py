@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -86,12 +86,13 @@ class Writer:
                 "that is still running. Stop it, and save again."
             ) from None
 
-    def commit(self, draft: Draft, files: dict[str, bytes], record: Record) -> None:
-        """Adds `files` and the record to a draft whose other files are durable, and makes it a step."""
+    def commit(self, draft: Draft, files: dict[str, bytes], record: Record, unsynced: Sequence[str] = ()) -> None:
+        """Adds `files` and the record to a draft whose other files are durable or `unsynced`, and makes it a step."""
         files = {join(draft.files, key): data for key, data in (files | {RECORD: encode_document(record)}).items()}
         with self.writing(draft):
-            map_parallel(lambda key: self._store.write(key, files[key]), list(files), self._store.threads)
-            self._store.sync(list(files))
+            threads = min(self._store.threads, 1 + len(files) // 64) if self._store.renames else self._store.threads
+            map_parallel(lambda key: self._store.write(key, files[key]), list(files), threads)
+            self._store.sync([*unsynced, *files])
             with self.run.editing():
                 if self._store.renames and self._store.entries(draft.folder):
                     raise StepExists(

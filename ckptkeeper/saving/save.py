@@ -89,12 +89,12 @@ class Save:
             self._captured.set()
         return not self._transfer.failed
 
-    def write(self) -> Part:
-        """Makes this process's files durable."""
+    def write(self, commits: bool) -> Part:
+        """Makes this process's files durable. The process that `commits` syncs them with the metadata instead."""
         folder = self.draft.files
         self._transfer.write()
-        if others := [*self._files, *(chunk.key for chunk in self._linked)]:
-            self._store.sync([join(folder, key) for key in others])
+        if not commits:
+            self._store.sync(self._written())
         self._captured.wait()
         return Part(pack(self._own), self._files, self._links.shared(folder) if self._links else [])
 
@@ -118,7 +118,7 @@ class Save:
             nan_leaves=step.nan_leaves,
             shared=step.shared,
         )
-        writer.commit(draft, step.files, record)
+        writer.commit(draft, step.files, record, self._written())
 
     def report(self, waited: float) -> SaveReport:
         """Once committed. Also passes on what the next save can use."""
@@ -142,3 +142,6 @@ class Save:
         """After a failure, lets go of the caller's arrays."""
         for chunk in self._own:
             chunk.pieces = []
+
+    def _written(self) -> list[str]:
+        return [join(self.draft.files, key) for key in (*self._files, *(chunk.key for chunk in self._own))]

@@ -5,6 +5,7 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -112,7 +113,7 @@ class Saver:
         def write() -> Part:
             if failure:
                 raise failure
-            return save.write()
+            return save.write(commits=self._cluster.is_primary)
 
         def finish() -> None:
             outcome = self._finish(save, write, waited)
@@ -147,7 +148,8 @@ class Saver:
             writer.prune()  # before the others hear, so that all processes then see the same steps
 
         try:
-            self._cluster.agree("commit", write, commit)
+            with writer.writing(save.draft) if writer else nullcontext():
+                self._cluster.agree("commit", write, commit)
             return save.report(waited)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # they hold the staged copy of the state

@@ -189,7 +189,7 @@ class LocalStore:
                 folders.add(key)
         paths = [self.path(key) for key in (*keys, *folders)]
         if len(keys) > 1:
-            map_parallel(_sync, paths, min(_SYNC_THREADS, len(paths) // 3))
+            map_parallel(_sync, paths, min(_SYNC_THREADS, 1 + len(paths) // 6))
         else:
             for path in paths:
                 _sync(path)
