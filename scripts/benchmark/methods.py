@@ -36,8 +36,11 @@ class Method:
 
 class Keeper(Method):
     def __init__(self, directory: str, **settings: Any) -> None:
-        keeper = ck.Keeper(directory, **settings)
-        self.save, self.wait, self.close, self.restore = keeper.save, keeper.wait, keeper.close, keeper.resume
+        self._keeper = ck.Keeper(directory, **settings)
+        self.close, self.restore = self._keeper.close, self._keeper.resume
+
+    def save(self, step: int, state: Any) -> None:
+        self.wait = self._keeper.save(step, state).result
 
 
 class Load(Method):
@@ -47,10 +50,7 @@ class Load(Method):
 
 class Verify(Method):
     def restore(self, target: Any) -> None:
-        try:
-            command_line(["verify", self.directory, "--json"])
-        except SystemExit as status:
-            assert not status.code
+        assert command_line(["verify", self.directory, "--json"]) == 0
 
 
 class Manager(Method):
@@ -126,6 +126,7 @@ METHODS = {
     "Keeper, no device copy": partial(Keeper, device_budget=0),
     "Keeper, links": partial(Keeper, link_unchanged=True),
     "ck.load": Load,
+    "ck.load of Orbax's": Load,
     "verify": Verify,
     "stand-in": partial(Manager, kind=ckptkeeper.orbax.CheckpointManager),
     "Orbax": Manager,

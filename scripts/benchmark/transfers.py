@@ -13,17 +13,18 @@ from ckptkeeper.storage import open_store
 def measure(case: Case, folder: str, repeats: int) -> list[dict]:
     """A row for each method: the median of each figure. The methods take turns, so that drift hits all alike."""
     runs: dict[str, list[dict]] = {}
+    readers = {case.methods[0]: case.readers, "Orbax": ("ck.load of Orbax's",) if case.readers else ()}
     for _ in range(repeats):
         for method in case.methods:
             directory = f"{folder}/run"
             if row := _save(case, method, directory):
                 row |= _restore(case, method, directory)
-                for reader in case.readers if method == case.methods[0] else ():
+                for reader in readers.get(method, ()):
                     runs.setdefault(reader, []).append(_restore(case, reader, directory))
             runs.setdefault(method, []).append(row)
             open_store(folder).delete_tree("run")
             os.sync()
-    order = [case.methods[0], *case.readers, *case.methods[1:]]
+    order = [name for method in case.methods for name in (method, *readers.get(method, ()))]
     return [{"case": case.name, "method": method, **_medians(runs[method])} for method in order if method in runs]
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from ckptkeeper.format.chunks import allocate
+
 _RESERVE = 2**30  # a worker that leaves the machine less than this is ended
 
 
@@ -17,6 +19,11 @@ def _kilobytes(file: str, name: str) -> int:
     return 1024 * next(
         (int(line.split()[1]) for line in Path(file).read_text().splitlines() if line.startswith(name)), 0
     )
+
+
+def _touch_free_memory(size: int) -> None:
+    """A hypervisor backs a page at its first touch, which can cost more than the whole save. That is not timed."""
+    allocate(min(size, _kilobytes("/proc/meminfo", "MemFree") * 2 // 3))[::4096] = 1
 
 
 def watch(task: str, case: dict, method: str, directory: str) -> list[dict] | None:
@@ -43,11 +50,12 @@ def watch(task: str, case: dict, method: str, directory: str) -> list[dict] | No
     sampler.start()
     for line in worker.stdout:
         if line.startswith("MARK "):
+            mark = json.loads(line[5:])
+            if mark["event"] == "start":
+                _touch_free_memory(3 * mark["bytes"])
             samples.append(now := read())
             readings = {"rss": now[1], "commit": now[2], "peak": _kilobytes(status, "VmHWM"), "samples": samples[:]}
-            marks.append(
-                json.loads(line[5:]) | readings | {"threads": process.num_threads(), "files": process.num_fds()}
-            )
+            marks.append(mark | readings | {"threads": process.num_threads(), "files": process.num_fds()})
             samples[:] = [now]
             Path(f"/proc/{worker.pid}/clear_refs").write_text("5")
             print(file=worker.stdin, flush=True)

@@ -1,6 +1,8 @@
 """One measurement, in a process of its own. It reports times; its parent watches its memory."""
 
+import gc
 import json
+import logging
 import statistics
 import sys
 import threading
@@ -13,9 +15,12 @@ from methods import METHODS
 
 import ckptkeeper as ck
 
+logging.getLogger("absl").setLevel(logging.ERROR)
+
 
 def mark(event: str, **figures: object) -> None:
     """Waits while the parent takes its readings."""
+    gc.collect()
     print("MARK", json.dumps({"event": event, **figures}), flush=True)
     input()
 
@@ -38,7 +43,7 @@ def warm_state(case: dict) -> tuple[dict, float]:
 def save(case: dict, name: str, directory: str) -> None:
     state, plain = warm_state(case)
     method, stalls, durables, slowdowns = METHODS[name](directory), [], [], []
-    mark("start")
+    mark("start", bytes=pi0_state.nbytes(state))
     for step in range(1, case["saves"] + 1):
         method.prepare(state)
         began = time.perf_counter()
@@ -68,14 +73,12 @@ def restore(case: dict, name: str, directory: str) -> None:
     target = jax.tree.map(lambda leaf, s: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=s), shapes, placed)
     jax.block_until_ready(jax.numpy.zeros(1) + 1)
     method, _ = METHODS[name](directory), ck.load
-    mark("start")
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+    mark("start", bytes=size)
     began = time.perf_counter()
     restored = jax.block_until_ready(method.restore(target))
     seconds = time.perf_counter() - began
-    on_host = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes)) * (
-        jax.default_backend() == "cpu"
-    )
-    mark("end", seconds=seconds, resident=0 if restored is None else on_host)
+    mark("end", seconds=seconds, resident=size * (restored is not None and jax.default_backend() == "cpu"))
     method.close()
 
 
