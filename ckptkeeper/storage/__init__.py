@@ -41,7 +41,7 @@ def _open_bucket(text: str, scheme: str, path: str) -> Store:
     try:
         service = getattr(importlib.import_module(f"{__name__}.{extra}"), kind)
     except ImportError as error:
-        raise StorageError(f"{text} needs a client ({error}). Run: pip install 'ckptkeeper[{extra}]'") from error
+        raise StorageError(f"{text} needs a client ({error}). Install ckptkeeper with its [{extra}] extra.") from error
     from ckptkeeper.storage.bucket import BucketStore  # tensorstore is slow to import
 
     return BucketStore(service(bucket), "/".join(parts))

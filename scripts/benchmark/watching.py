@@ -52,7 +52,7 @@ def watch(task: str, case: dict, method: str, directory: str) -> list[dict] | No
         if line.startswith("MARK "):
             mark = json.loads(line[5:])
             if mark["event"] == "start":
-                _touch_free_memory(3 * mark["bytes"])
+                _touch_free_memory(int(mark["bytes"] * (1.1 if "Orbax" not in method else 3 if task == "save" else 2)))
             samples.append(now := read())
             readings = {"rss": now[1], "commit": now[2], "peak": _kilobytes(status, "VmHWM"), "samples": samples[:]}
             marks.append(mark | readings | {"threads": process.num_threads(), "files": process.num_fds()})
