@@ -44,7 +44,7 @@ def test_a_wrong_url_is_refused_and_never_taken_for_a_folder(given):
 def test_a_missing_client_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "ckptkeeper.storage.s3", raising=False)
     monkeypatch.setitem(sys.modules, "boto3", None)
-    with pytest.raises(ck.StorageError, match=r"pip install 'ckptkeeper\[s3\]'"):
+    with pytest.raises(ck.StorageError, match=r"with its \[s3\] extra"):
         open_store("s3://bucket/run")
 
 

@@ -10,13 +10,14 @@ import jax
 import jax.experimental
 import numpy as np
 from jax import lax
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding
 
 from ckptkeeper.format import chunks, grid
 
 Device = Any
 
 enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64
+sharding_on = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
 
 
 def is_accelerator(device: Device) -> bool:
@@ -44,7 +45,7 @@ def in_host_memory(sharding: Sharding) -> bool:
 
 def host_bytes(sharding: Sharding | None, shape: grid.Shape, dtype: np.dtype) -> int:
     """What an array with this sharding takes in this process's host memory."""
-    sharding = sharding or SingleDeviceSharding(default_device())
+    sharding = sharding or sharding_on(default_device())
     if not in_host_memory(sharding):
         return 0
     return math.prod(sharding.shard_shape(shape)) * dtype.itemsize * len(sharding.addressable_devices)
@@ -92,7 +93,7 @@ def fetch(array: jax.Array, out: np.ndarray) -> None:
     with moving(array.dtype):
         # `np.asarray` caches its result on the array, so it only ever sees a throwaway.
         if _has_pinned_memory(device):
-            bounce = jax.device_put(array, SingleDeviceSharding(device, memory_kind="pinned_host"))
+            bounce = jax.device_put(array, sharding_on(device, memory_kind="pinned_host"))
         else:
             bounce = cut(array, grid.whole(array.shape))
         np.copyto(out, np.asarray(bounce).view(out.dtype))

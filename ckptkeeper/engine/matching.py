@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding
 
 from ckptkeeper.engine import devices, shardings, tree
 from ckptkeeper.engine.targets import Slot, TargetTree
@@ -49,7 +49,7 @@ class Matcher:
         self.absent: list[str] = []
         """The target's leaves that a partial restore leaves as they are."""
         self._options = options
-        self._default = SingleDeviceSharding(devices.default_device())
+        self._default = devices.sharding_on(devices.default_device())
         self._given = shardings.by_path(options.shardings)
         self._unused = set(self._given) - {()}
         self._recreate = functools.cache(lambda saved: shardings.recreate(json.loads(saved)))

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding
 
 from ckptkeeper.engine import blocks, devices, shardings
 from ckptkeeper.engine.matching import Wanted
@@ -213,9 +213,7 @@ def _assembled(wanted: Wanted, parts: list[Any]) -> Any:
     leaf, sharding, value = wanted.leaf, wanted.sharding, parts[0]
     if sharding is None:
         return value.item() if wanted.form == "scalar" else value[()] if wanted.form == "numpy_scalar" else value
-    if wanted.committed and not (
-        value.committed and type(sharding) is SingleDeviceSharding and value.sharding == sharding
-    ):
+    if wanted.committed and not (value.committed and value.sharding == sharding):
         value = jax.make_array_from_single_device_arrays(leaf.shape, sharding, [_as_shard(p, wanted) for p in parts])
     if (leaf.weak_type or leaf.kind == "scalar") and leaf.dtype != "bool":
         value = _weakened(value, wanted.committed)
@@ -225,7 +223,7 @@ def _assembled(wanted: Wanted, parts: list[Any]) -> Any:
 def _as_shard(part: jax.Array, wanted: Wanted) -> jax.Array:
     assert wanted.sharding
     if part.sharding.memory_kind != wanted.sharding.memory_kind:
-        part = jax.device_put(part, SingleDeviceSharding(*part.devices(), memory_kind=wanted.sharding.memory_kind))
+        part = jax.device_put(part, devices.sharding_on(*part.devices(), memory_kind=wanted.sharding.memory_kind))
     shape = wanted.sharding.shard_shape(wanted.leaf.shape)  # `pmap` drops the mapped axis from its shards
     return part if part.shape == shape else part.reshape(shape)
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from ckptkeeper.engine import tree
+from ckptkeeper.engine import devices, tree
 from ckptkeeper.format import grid
 
 
@@ -38,16 +38,16 @@ def _recreate(saved: dict[str, Any]) -> Sharding | None:
         found = [
             device for device in jax.local_devices() if _device_name(str(device)) == _device_name(saved["device_str"])
         ]
-        return SingleDeviceSharding(found[0]) if found else None
-    devices = {device.id: device for device in jax.devices()}
+        return devices.sharding_on(found[0]) if found else None
+    by_id = {device.id: device for device in jax.devices()}
     listed = (saved.get("device_mesh") or {}).get("mesh")
-    ids = [entry["id"] for entry in np.ravel(listed)] if listed else list(devices)
-    if len(ids) != np.prod(saved["shape"]) or not devices.keys() >= set(ids):
+    ids = [entry["id"] for entry in np.ravel(listed)] if listed else list(by_id)
+    if len(ids) != np.prod(saved["shape"]) or not by_id.keys() >= set(ids):
         return None
-    if {devices[id].process_index for id in ids} != set(range(jax.process_count())):
+    if {by_id[id].process_index for id in ids} != set(range(jax.process_count())):
         return None
     kinds = tuple(AxisType[name.rpartition(".")[2]] for name in saved.get("axis_types") or ())
-    mesh = Mesh(np.reshape([devices[id] for id in ids], saved["shape"]), saved["axis_names"], axis_types=kinds or None)
+    mesh = Mesh(np.reshape([by_id[id] for id in ids], saved["shape"]), saved["axis_names"], axis_types=kinds or None)
     return NamedSharding(
         mesh, PartitionSpec(*(tuple(p) if isinstance(p, list) else p for p in saved["partition_spec"]))
     )

@@ -6,6 +6,8 @@ import numpy as np
 import pi0_state
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from ckptkeeper.engine.devices import sharding_on
+
 
 def make(kind: str, size: float, dtype: str = "float32") -> dict:
     """`size` is the scale for `pi0` and `lora`, megabytes for `leaf` and `mlp`, and a count for `tiny`."""
@@ -21,7 +23,7 @@ def make(kind: str, size: float, dtype: str = "float32") -> dict:
 def shardings(state: dict, devices: int, last_axis: bool = False) -> dict:
     """Each leaf is split along its first axis that divides evenly, or its last."""
     if devices == 1:
-        return jax.tree.map(lambda _: jax.sharding.SingleDeviceSharding(jax.devices()[0]), state)
+        return jax.tree.map(lambda _: sharding_on(jax.devices()[0]), state)
     mesh = Mesh(np.array(jax.devices()[:devices]), ("x",))
 
     def split(leaf: jax.Array) -> NamedSharding:
