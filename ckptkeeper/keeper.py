@@ -3,7 +3,6 @@
 import logging
 import operator
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from types import TracebackType
@@ -18,13 +17,12 @@ from ckptkeeper.engine import targets
 from ckptkeeper.engine.matching import Options
 from ckptkeeper.engine.snapshot import Snapshot
 from ckptkeeper.errors import (
-    CheckpointError,
     InsufficientDisk,
     InsufficientMemory,
-    Preempted,
     RunLocked,
     StorageError,
 )
+from ckptkeeper.last_save import LastSave
 from ckptkeeper.loading import restore
 from ckptkeeper.memory.processes import Presence
 from ckptkeeper.memory.projection import Projection
@@ -113,6 +111,7 @@ class Keeper:
             self._planner = Planner(self._preflight, self._writer, cluster.processes, settings.device_budget)
             self._saver = Saver(store, self._writer, cluster, self._planner, self._monitor, settings, on_save)
             self._resumer = Resumer(store, self._writer, cluster, self._preflight)
+            self._last_save = LastSave(self._run, cluster, self._saver, self._schedule, self._preflight, settings.grace)
             self._resources = self._resources.pop_all()
         lifetime.register(store.url, self.close)
 
@@ -151,7 +150,7 @@ class Keeper:
         """Call after every train step. Saves if a save is due; on preemption it saves, waits and raises `Preempted`."""
         due = self._poll(step)
         if self._schedule.preemption:
-            raise self._save_before_exit(step, state, metrics)
+            raise self._last_save.make(step, lambda: self.save(step, state, metrics=metrics))
         self._saver.raise_failure()
         if not (due or force) or step == self._saver.newest:
             return None
@@ -183,7 +182,7 @@ class Keeper:
         self.wait()
         is_function = targets.is_initializer(init)
         if newest := self._resumer.candidate():
-            target = targets.Target(targets.trace(init) if is_function else init, weak=True)
+            target = targets.Target(targets.outline(init) if is_function else init, weak=True)
             del init  # frees a state that the caller made only for this call
             options = Options(shardings=shardings, in_place=in_place)
             state, step = self._resumer.resume(newest, target, options, self._tracker)
@@ -327,31 +326,6 @@ class Keeper:
         self._saver.raise_failure()
         if self._writer:
             change(_step_number(step))
-
-    def _save_before_exit(self, step: int, state: Any, metrics: Mapping[str, Any] | None) -> BaseException:
-        """Returns what to raise: a failed save outranks `Preempted`."""
-        schedule, saver, grace = self._schedule, self._saver, self._settings.grace
-        assert schedule.preemption
-        failure = None
-        try:
-            saver.wait_for_commit()
-        except CheckpointError as error:
-            failure = error  # all the more reason to try once more
-
-        def has_time() -> bool:
-            if grace is None or failure or saver.finished_at < schedule.signalled_at:
-                return True
-            return time.monotonic() + (self._preflight.save_seconds or 0) <= schedule.signalled_at + grace
-
-        schedule.signal_handled()
-        if step != saver.newest and self._cluster.agree("grace", has_time, all):
-            self.save(step, state, metrics=metrics)
-        saver.wait_for_commit()
-        preempted = Preempted(schedule.preemption, saver.newest or 0)
-        log.warning("Preempted by %s. Step %d is saved in %s.", preempted.signal.name, preempted.step, self.directory)
-        if self._writer:
-            self._run.note("preempt", step=preempted.step, signal=preempted.signal.name)
-        return failure or preempted
 
 
 def _step_number(step: int) -> int:

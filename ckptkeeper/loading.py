@@ -99,13 +99,13 @@ def restore(
     # A step is fit to resume from only if the items that no state holds are intact too.
     files = [key for key, _ in checkpoint.files(checkpoint.items if resuming else request.items)]
     arrays, in_place = request.wanted, options.in_place
-    projection = preflight.restore(checkpoint.path, restoring.demand(checkpoint, arrays, in_place))
+    projection = preflight.restore(checkpoint.path, restoring.demand(checkpoint, arrays))
     if resuming and not in_place and (not projection.ok or restoring.device_shortfall(arrays)):
         log.info("There is no room for two states, so the restored one takes the memory of the one given to resume.")
         in_place = True
     if in_place:
-        restoring.free_targets(arrays)
-        projection = preflight.restore(checkpoint.path, restoring.demand(checkpoint, arrays, in_place))
+        restoring.take_over_targets(arrays)
+        projection = preflight.restore(checkpoint.path, restoring.demand(checkpoint, arrays))
     projection.check()
     if shortfall := restoring.device_shortfall(arrays):
         device, need, free = shortfall
@@ -123,7 +123,5 @@ def restore(
     if request.absent:
         log.info("%s lacks %d of the target's leaves, which stay as they are.", checkpoint.path, len(request.absent))
     with progress_bar("Restoring", projection.demand.bytes) as advance:
-        restoring.read_arrays(
-            checkpoint, arrays, files[cluster.process :: cluster.processes], projection, in_place, advance
-        )
+        restoring.read_arrays(checkpoint, arrays, files[cluster.process :: cluster.processes], projection, advance)
     return request.result()

@@ -1,5 +1,6 @@
 """Finding and restoring the newest intact step, in agreement with the job's other processes."""
 
+import gc
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -55,12 +56,13 @@ class Resumer:
             try:
                 state, tracked, problem = self.together(partial(self._read, step, target, options))
             except DamagedCheckpoint as error:
-                log.error("Step %d of %s is damaged: %s", step.step, self._store.url, error)
+                log.error("Step %d of %s is damaged: %s", step.step, self._store.url, str(error))
                 damage.append(f"step {step.step}: {error}")
             else:
                 self._cluster.agree("tracked", partial(tracker.restore, tracked, problem))
                 self._cluster.on_primary("settle", partial(self._settle, step))
                 return state, step.step
+            gc.collect()  # the error's traceback is a cycle that holds the half-restored state
             oldest, step = step, self.candidate(below=step.step)
         restart = "call rewind(0)"
         if oldest and oldest.step == 0:  # which a rewind to 0 keeps

@@ -176,3 +176,19 @@ def test_a_worker_forked_during_a_save_keeps_neither_the_staged_copy_nor_the_run
     """
     assert measure(code, run)[0] < 20 * MiB
     assert ck.load(run)["w"].all()
+
+
+def test_a_fallback_does_not_hold_the_half_restored_state(run):
+    code = """
+        import gc, glob
+        init = lambda: {"w": jnp.ones((48 * MiB,))}
+        with ck.Keeper(run) as keeper:
+            for number in (1, 2):
+                keeper.save(number, init()).result()
+            os.truncate(max(glob.glob(f"{run}/2/default/w/c*"), key=lambda path: int(path.rpartition(".")[2])), 9)
+            gc.disable()
+            used, (state, number) = peak(lambda: keeper.resume(init))
+        print(json.dumps([number, used - state["w"].nbytes]))
+    """
+    ((step, extra),) = measure(code, run)
+    assert step == 1 and extra < 64 * MiB + ALLOWANCE

@@ -238,3 +238,28 @@ def test_what_is_not_there_is_no_checkpoint(run, tmp_path):
     with pytest.raises(ck.NoCheckpoint, match="no Best rule"):
         ck.load(run, step="best")
     assert not (tmp_path / "typo").exists()
+
+
+def test_in_place_never_puts_two_leaves_into_one_array(run):
+    state = {"mu": np.ones(4), "nu": np.full(4, 2.0), "even": np.full(4, 3.0), "odd": np.full(4, 4.0)}
+    save(run, state)
+    zeros, buffer = np.zeros(4), np.zeros(8)
+    target = {"mu": zeros, "nu": zeros, "even": buffer[::2], "odd": buffer[1::2]}
+    assert_same(ck.load(run, target, in_place=True), state)
+    assert buffer.tolist() == [3, 4] * 4
+
+
+def test_an_init_that_cannot_be_traced_still_resumes(run, caplog):
+    def init():
+        return {"w": jnp.zeros(int(jnp.ones(3).sum()))}
+
+    with ck.Keeper(run) as keeper:
+        keeper.save(1, {"w": keeper.resume(init)[0]["w"] + 1})
+        assert keeper.resume(init)[0]["w"].tolist() == [1, 1, 1]
+    assert "cannot be traced" in caplog.text
+
+
+def test_a_json_item_is_no_match_for_arrays(run):
+    save(run, ck.Items(params={"w": [1.0, 2.0]}))
+    with pytest.raises(ck.StateMismatch, match="JSON in the checkpoint, but arrays"):
+        ck.load(run, ck.Items(params={"w": np.zeros(2)}))

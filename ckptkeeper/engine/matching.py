@@ -39,6 +39,8 @@ class Wanted:
     key_impl: Any = None
     defaulted: bool = False
     """It goes to the default device only because the saved ones are not here."""
+    into: np.ndarray | None = field(default=None, repr=False)
+    """The caller's array, if it is to be filled in place."""
     result: Any = field(default=None, repr=False)
 
 

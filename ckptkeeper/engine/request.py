@@ -90,6 +90,8 @@ class Request:
                 )
             return functools.partial(_unflatten, target, self._matcher.with_target(name, [], target, prefix))
         if item.kind == "json":
+            if target and any(slot.shape for slot in target.slots):
+                self._matcher.problems.append(f"item {name!r}: JSON in the checkpoint, but arrays in the target")
             return functools.partial(checkpoint.read_json, name)
         if item.kind == "files":
             if target and not target.is_stateless:

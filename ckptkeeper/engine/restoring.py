@@ -26,7 +26,7 @@ _MALLOC_MAPS_FROM = 32 * MiB
 _Shards = list[tuple[grid.Region, Any]]
 
 
-def demand(checkpoint: Checkpoint, arrays: list[Wanted], in_place: bool) -> Demand:
+def demand(checkpoint: Checkpoint, arrays: list[Wanted]) -> Demand:
     on_accelerator = any(wanted.sharding and not devices.in_host_memory(wanted.sharding) for wanted in arrays)
     largest = max(map(_chunk_bytes, arrays), default=1)
     # tensorstore's threads get their buffers from malloc, which keeps a few of those that it did not map.
@@ -34,7 +34,7 @@ def demand(checkpoint: Checkpoint, arrays: list[Wanted], in_place: bool) -> Dema
     return Demand(
         bytes=sum(wanted.leaf.nbytes for wanted in arrays),
         leaves=len(arrays),
-        resident=sum(_resident(wanted, in_place) for wanted in arrays) + retained,
+        resident=sum(_resident(wanted) for wanted in arrays) + retained,
         chunk_copies=checkpoint.chunk_copies + 2 * on_accelerator,
         fixed_chunk=largest,
         cold_accelerator=on_accelerator,
@@ -56,16 +56,22 @@ def device_shortfall(arrays: list[Wanted]) -> tuple[devices.Device, int, int] | 
     return None
 
 
-def free_targets(arrays: list[Wanted]) -> None:
-    """Deletes the target's JAX arrays, which the restored ones replace."""
+def take_over_targets(arrays: list[Wanted]) -> None:
+    """Deletes the target's JAX arrays, and marks its NumPy arrays to be filled where they are."""
+    taken: list[np.ndarray] = []
     for wanted in arrays:
-        if (
-            wanted.slot
-            and wanted.slot.kind == "jax"
-            and (old := wanted.slot.value()) is not None
-            and not old.is_deleted()
-        ):
+        if not wanted.slot or (old := wanted.slot.value()) is None:
+            continue
+        if wanted.slot.kind == "jax" and not old.is_deleted():
             old.delete()
+        elif wanted.slot.kind == wanted.form == "numpy" and old.flags.writeable and old.dtype == wanted.dtype:
+            # Memory that is shared, by a broadcast view's elements or by two leaves, can hold only one value.
+            is_broadcast = any(
+                stride == 0 and length > 1 for stride, length in zip(old.strides, old.shape, strict=True)
+            )
+            if not is_broadcast and not any(np.shares_memory(old, other) for other in taken):
+                wanted.into = old
+                taken.append(old)
 
 
 def read_arrays(
@@ -73,14 +79,13 @@ def read_arrays(
     arrays: list[Wanted],
     files: list[str],
     projection: Projection,
-    in_place: bool,
     progress: Callable[[int], object],
 ) -> None:
     """Sets each array's result, and checks `files`. Reads only the chunks that local shards overlap, each once."""
     # The largest chunks go first, while most of the state's memory is still untouched.
     large = sorted((wanted for wanted in arrays if wanted.leaf.nbytes > _SMALL), key=_chunk_bytes, reverse=True)
     small = [wanted for wanted in arrays if wanted.leaf.nbytes <= _SMALL]
-    (shards,) = map_parallel(lambda _: _large_shards(large, in_place), [None], 1)  # outside the caller's mesh
+    (shards,) = map_parallel(lambda _: _large_shards(large), [None], 1)  # outside the caller's mesh
     buffer, threads = chunks.ThreadBuffer(), projection.threads
     room = _Room(projection.working_bytes // projection.demand.chunk_copies)
     if not checkpoint.checksummed:  # its chunks differ in size and use no thread's buffer, so only `room` limits them
@@ -93,7 +98,7 @@ def read_arrays(
         progress(math.prod(grid.extent(area)) * chunks.dtype_named(wanted.leaf.dtype).itemsize)
 
     def read_small(batch: list[Wanted]) -> None:
-        own = {wanted: _numpy_shards(wanted, in_place) or _small_shards(wanted) for wanted in batch}
+        own = {wanted: _numpy_shards(wanted) or _small_shards(wanted) for wanted in batch}
         for wanted in batch:
             for cell, needing in _cells(wanted, own[wanted]).items():
                 read(wanted, cell, needing)
@@ -159,8 +164,8 @@ def _read_chunk(
         block.put(grid.within(common, shard), grid.view(values, grid.within(common, area)))
 
 
-def _large_shards(arrays: list[Wanted], in_place: bool) -> dict[Wanted, _Shards]:
-    shards = {wanted: _numpy_shards(wanted, in_place) for wanted in arrays}
+def _large_shards(arrays: list[Wanted]) -> dict[Wanted, _Shards]:
+    shards = {wanted: _numpy_shards(wanted) for wanted in arrays}
     by_device: dict[devices.Device, list[tuple[Wanted, grid.Region]]] = {}
     for wanted in arrays:
         for device, area in _areas(wanted).items():
@@ -172,11 +177,10 @@ def _large_shards(arrays: list[Wanted], in_place: bool) -> dict[Wanted, _Shards]
     return shards
 
 
-def _numpy_shards(wanted: Wanted, in_place: bool) -> _Shards:
+def _numpy_shards(wanted: Wanted) -> _Shards:
     if wanted.form == "jax":
         return []
-    given = _reusable(wanted) if in_place else None
-    array = np.empty(wanted.leaf.shape, wanted.dtype) if given is None else given
+    array = np.empty(wanted.leaf.shape, wanted.dtype) if wanted.into is None else wanted.into
     return [(grid.whole(array.shape), blocks.NumpyBlock(array))]
 
 
@@ -241,15 +245,7 @@ def _weaken(value: jax.Array, zero: complex) -> jax.Array:
     return jax.lax.full_like(zero, zero, shape=value.shape).at[...].set(value)  # an update keeps its operand's type
 
 
-def _reusable(wanted: Wanted) -> np.ndarray | None:
-    given = wanted.slot.value() if wanted.slot and wanted.slot.kind == wanted.form == "numpy" else None
-    # A broadcast view has a stride of zero: its elements share their memory.
-    fits = given is not None and given.flags.writeable and given.dtype == wanted.dtype and 0 not in given.strides
-    return given if fits else None
-
-
-def _resident(wanted: Wanted, in_place: bool) -> int:
+def _resident(wanted: Wanted) -> int:
     if wanted.sharding:
         return devices.host_bytes(wanted.sharding, wanted.leaf.shape, wanted.dtype)
-    given = _reusable(wanted) if in_place else None
-    return math.prod(wanted.leaf.shape) * wanted.dtype.itemsize if given is None else 0
+    return math.prod(wanted.leaf.shape) * wanted.dtype.itemsize if wanted.into is None else 0

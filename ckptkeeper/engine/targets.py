@@ -1,5 +1,6 @@
 """What a caller wants back from a restore, described without holding on to its arrays."""
 
+import logging
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,6 +12,8 @@ import numpy as np
 from ckptkeeper.engine import shardings, tree
 from ckptkeeper.engine.items import Items
 from ckptkeeper.format import grid
+
+log = logging.getLogger("ckptkeeper")
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,15 @@ def trace(init: Callable[[], Any]) -> Any:
     treedef, leaves = found
     found.clear()  # JAX's caches may keep `run` alive
     return treedef.unflatten(leaves)
+
+
+def outline(init: Callable[[], Any]) -> Any:
+    """Like `trace`, but an `init` that cannot be traced is run: it worked at the first start, and must at a resume."""
+    try:
+        return trace(init)
+    except Exception as error:
+        log.warning("init cannot be traced (%s), so it is run, and its result dropped.", type(error).__name__)
+    return init()
 
 
 def _slot(node: tree.Node, weak: bool) -> Slot:
