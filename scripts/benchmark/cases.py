@@ -42,7 +42,7 @@ CASES = {
 ON_REQUEST = {
     "gpu": Case("pi0", ("pi0", 0.28), ("Keeper", "Keeper, no device copy", "Orbax", TUNED[2]), saves=10),
     "gpu-lora": Case("pi0 LoRA", ("lora", 1.0), ("Keeper, links", "Orbax")),
-    "bucket": Case("pi0, in a bucket", ("pi0", 0.03), ("Keeper", "Keeper, 256 MiB", "stand-in", "raw, bucket")),
+    "bucket": Case("ten leaves, in a bucket", ("mlp", 400), ("Keeper", "stand-in", "raw, bucket"), saves=2),
     "smoke": Case("smoke", ("mlp", 1), PAIR, saves=1),
 }
 
