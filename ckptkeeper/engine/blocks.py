@@ -5,6 +5,7 @@ import functools
 import math
 import mmap
 import threading
+import warnings
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -115,7 +116,9 @@ class UpdatedBlock:
     def finish(self) -> jax.Array:
         bits, self._bits = self._bits, None
         assert bits is not None
-        with jax.default_device(self._device):
+        with jax.default_device(self._device), warnings.catch_warnings():
+            # Older JAX cannot donate across dtypes. It copies this one shard, which is nothing for a user to mend.
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
             return bits if bits.dtype == self._dtype else _reinterpret(bits, self._dtype).block_until_ready()
 
 
