@@ -1,17 +1,20 @@
 """verify and preflight."""
 
 import errno
+import json
 import os
 import shutil
 
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from cli_runs import own_run, stock_run
 from support import flip_bit
 from terminal import cli
 
 import ckptkeeper as ck
-from ckptkeeper.cli import checking
+from ckptkeeper.cli import checking, main
+from ckptkeeper.memory.projection import Projection
 from ckptkeeper.units import GiB
 
 
@@ -108,3 +111,12 @@ def test_preflight_gives_the_stall_and_warns_of_a_short_grace(run, monkeypatch):
     save = cli("preflight", run, *flags, "--json").json["save"]
     assert (save["stall_seconds"], save["peak_bytes"] < GiB / 3) == (pytest.approx(256), True)
     assert "may be cut off" in cli("preflight", run, *flags).words
+
+
+def test_preflight_projects_a_stock_restore_as_the_library_does(tmp_path, monkeypatch, capsys):
+    ocp.PyTreeCheckpointer().save(tmp_path / "stock", {"w": np.ones(2**20)})
+    peaks, check = [], Projection.check
+    monkeypatch.setattr(Projection, "check", lambda self: peaks.append(self.peak_bytes) or check(self))
+    ck.load(tmp_path / "stock")
+    assert main(["preflight", str(tmp_path / "stock"), "--device", "cpu", "--json"]) == 0
+    assert [json.loads(capsys.readouterr().out)["restore"]["peak_bytes"]] == peaks

@@ -9,7 +9,7 @@ from ckptkeeper.cli.finding import step_at
 from ckptkeeper.errors import CheckpointError, DamagedCheckpoint
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.format.contents import label
-from ckptkeeper.format.reading import Checkpoint, OwnCheckpoint
+from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.preflight import Preflight
 from ckptkeeper.progress import progress_bar
 from ckptkeeper.retention import Step
@@ -75,8 +75,7 @@ def _reads(checkpoint: Checkpoint, items: list[str]) -> list[_Read]:
             name, cells = label(item, leaf.path), list(grid.cells(grid.whole(leaf.shape), leaf.chunk))
             read = partial(checkpoint.read_chunk, item, leaf)
             reads += [_Read(name, leaf.nbytes // len(cells), partial(read, cell, buffer)) for cell in cells]
-    if isinstance(checkpoint, OwnCheckpoint):
-        reads += [_Read(None, size, partial(checkpoint.check_file, key)) for key, size in checkpoint.files(items)]
+    reads += [_Read(None, size, partial(checkpoint.check_file, key)) for key, size in checkpoint.files(items)]
     return reads
 
 

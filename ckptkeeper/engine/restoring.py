@@ -16,12 +16,11 @@ from ckptkeeper.engine import blocks, devices, shardings
 from ckptkeeper.engine.matching import Wanted
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.format.reading import Checkpoint
-from ckptkeeper.memory.projection import Demand, Projection
+from ckptkeeper.memory.projection import ACCELERATOR_COPIES, Demand, Projection
 from ckptkeeper.threads import CORES, map_parallel
 from ckptkeeper.units import MiB
 
 _SMALL = 2 * MiB
-_MALLOC_MAPS_FROM = 32 * MiB
 
 _Shards = list[tuple[grid.Region, Any]]
 
@@ -29,13 +28,11 @@ _Shards = list[tuple[grid.Region, Any]]
 def demand(checkpoint: Checkpoint, arrays: list[Wanted]) -> Demand:
     on_accelerator = any(wanted.sharding and not devices.in_host_memory(wanted.sharding) for wanted in arrays)
     largest = max(map(_chunk_bytes, arrays), default=1)
-    # tensorstore's threads get their buffers from malloc, which keeps a few of those that it did not map.
-    retained = 0 if checkpoint.checksummed else 6 * min(largest, _MALLOC_MAPS_FROM)
     return Demand(
         bytes=sum(wanted.leaf.nbytes for wanted in arrays),
         leaves=len(arrays),
-        resident=sum(_resident(wanted) for wanted in arrays) + retained,
-        chunk_copies=checkpoint.chunk_copies + 2 * on_accelerator,
+        resident=sum(_resident(wanted) for wanted in arrays) + checkpoint.retained_bytes(largest),
+        chunk_copies=checkpoint.chunk_copies + ACCELERATOR_COPIES * on_accelerator,
         fixed_chunk=largest,
         cold_accelerator=on_accelerator,
     )

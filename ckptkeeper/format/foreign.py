@@ -18,9 +18,11 @@ from ckptkeeper.format.contents import DEFAULT_ITEM, Item, Leaf, LeafKind
 from ckptkeeper.format.reading import Checkpoint, read_orbax_json, stays_inside
 from ckptkeeper.storage import MARKER, Store, join
 from ckptkeeper.threads import map_parallel
+from ckptkeeper.units import MiB
 
 T = TypeVar("T")
 
+_MALLOC_MAPS_FROM = 32 * MiB
 _KINDS: dict[str, Any] = {value_type: kind for kind, value_type in orbax.VALUE_TYPES.items()} | {"NamedTuple": "none"}
 _DAMAGE = ("DATA_LOSS", "NOT_FOUND", "INVALID_ARGUMENT", "OUT_OF_RANGE", "FAILED_PRECONDITION")
 _OUTSIDE_FAULT = re.compile(r"OS error (?!2\b)\d|os_error_code='(?!2')|http_response_code='(?!404|416)")
@@ -116,6 +118,10 @@ class ForeignCheckpoint(Checkpoint):
     def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer) -> np.ndarray:
         part = self._arrays[item, leaf.name][grid.region(cell, leaf.shape, leaf.chunk)]
         return np.asarray(self._attempt(item, leaf, lambda: part.read().result()))
+
+    def retained_bytes(self, largest_chunk: int) -> int:
+        """tensorstore's threads get their buffers from malloc, which keeps a few of those that it did not map."""
+        return 6 * min(largest_chunk, _MALLOC_MAPS_FROM)
 
     def read_chunk_into(self, item: str, leaf: Leaf, area: grid.Region, out: np.ndarray) -> bool:
         # tensorstore's own casts round differently, and its 4-bit integers have other high bits.

@@ -60,6 +60,10 @@ class Checkpoint(ABC):
     def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer) -> np.ndarray:
         """The chunk's elements, perhaps padded, and valid until the thread next uses `buffer`."""
 
+    def retained_bytes(self, largest_chunk: int) -> int:
+        """The host memory that reading leaves behind."""
+        return 0
+
     def read_chunk_into(self, item: str, leaf: Leaf, area: grid.Region, out: np.ndarray) -> bool:
         """Puts `area`, a part of one chunk, straight into `out`. False if the chunk must go through `read_chunk`."""
         return False

@@ -15,6 +15,8 @@ ALLOWANCE = 40 * MiB
 """Threads, metadata and rounding. With the leaves' metadata and the least working set, 64 MiB at most."""
 ACCELERATOR_ALLOWANCE = GiB
 """The driver's, the compiler's and the pinned pool's share, taken once in a process."""
+ACCELERATOR_COPIES = 2
+"""What a chunk takes in the pinned pool, which grows in blocks of twice what is asked."""
 LARGEST_CHUNK = 16 * MiB
 SMALLEST_CHUNK = 4 * MiB
 

@@ -10,7 +10,7 @@ from ckptkeeper.engine.placement import device_room
 from ckptkeeper.engine.snapshot import Snapshot
 from ckptkeeper.errors import InsufficientDisk
 from ckptkeeper.format import chunks
-from ckptkeeper.memory.projection import SMALLEST_CHUNK, Budget, Demand, Projection
+from ckptkeeper.memory.projection import ACCELERATOR_COPIES, SMALLEST_CHUNK, Budget, Demand, Projection
 from ckptkeeper.preflight import Preflight
 from ckptkeeper.run.writer import Writer
 
@@ -60,7 +60,7 @@ class Planner:
             leaves=len(snapshot.arrays),
             stored_bytes=max(1, total),
             resident=snapshot.unallocated_host_bytes(),
-            chunk_copies=1 + 2 * on_accelerator,  # the pinned pool grows in blocks of twice what is asked
+            chunk_copies=1 + ACCELERATOR_COPIES * on_accelerator,
             fixed_chunk=forced if forced > SMALLEST_CHUNK + chunks.TRAILER else 0,
             cold_accelerator=on_accelerator and not self._accelerator_used,
         )
