@@ -16,7 +16,6 @@ KEEP_RULES = [rule.name for rule in fields(Keep)]
 
 # Whoever types `max_bytes = 500` means gigabytes, and taking it for bytes would delete nearly every step.
 _BARE_NUMBERS = {"max_bytes": (4 * KiB, "GB"), "within": (100, "h")}
-# The default mode would keep the worst step by such a metric, and delete the best.
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ Duration = int | float | str | timedelta
 
 def parse_size(value: Size, setting: str) -> int:
     """Bytes from a number or from text: `2GiB` and `2Gi` are binary, `2 gb` and `2G` decimal."""
-    import bitmath
-
     size: object = value
     if isinstance(value, str):
+        import bitmath
+
         with suppress(ValueError):
             text = re.sub(r"\s+(?=[a-z])", "", value.strip().lower())
             text = re.sub(r"(?<=[0-9])b$", "", text)  # nobody means bits
@@ -26,12 +26,12 @@ def parse_size(value: Size, setting: str) -> int:
 
 def parse_duration(value: Duration, setting: str) -> float:
     """Seconds from a number, a timedelta, or text like `15m` and `1h30m`."""
-    import pytimeparse2
-
     seconds: object = value
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
     elif isinstance(value, str) and len(value) < 100:
+        import pytimeparse2
+
         if value.count(":") == 1:
             raise ValueError(f"{setting}={value!r} could be hours or minutes. Name the units, as in '1h30m'.")
         seconds = pytimeparse2.parse(" ".join(value.split()))

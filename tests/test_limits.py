@@ -21,7 +21,7 @@ def limits_of(root, files, **options):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(f"{text}\n")
-    found = read_limits(root=root, **{"environ": {}} | options)
+    found = read_limits(root=str(root), **{"environ": {}} | options)
     return {limit.name: (limit.total, limit.used, limit.trainers) for limit in found[1:]}
 
 
@@ -117,7 +117,7 @@ def test_trainers_find_one_another_and_forget_the_dead(tmp_path):
     assert sorted(peers) == sorted(
         Peer(child.pid, same) for child, same in zip(children, (True, True, False), strict=True)
     )
-    found = read_limits(GiB, peers, tmp_path, {})
+    found = read_limits(GiB, peers, str(tmp_path), {})
     assert [limit.trainers for limit in found] == [4, 3]
     for child in children:
         child.kill()
@@ -145,3 +145,11 @@ def test_a_save_shrinks_to_an_rlimit_and_is_refused_when_that_is_too_tight(run):
     """
     shrunk, refused = run_python(code, run)[0].splitlines()
     assert shrunk == "True" and "ulimit -d" in refused
+
+
+def test_a_changed_limit_and_a_move_to_another_group_are_seen(tmp_path):
+    files = {"proc/self/mountinfo": V2_MOUNT.format(top="/"), "proc/self/cgroup": "0::/a"}
+    files |= {"sys/fs/cgroup/a/memory.max": "max", "sys/fs/cgroup/b/memory.max": GiB}
+    assert limits_of(tmp_path, files) == {}
+    assert limits_of(tmp_path, {"sys/fs/cgroup/a/memory.max": MiB}) == {"cgroup /a (memory.max)": (MiB, 0, 1)}
+    assert limits_of(tmp_path, {"proc/self/cgroup": "0::/b"}) == {"cgroup /b (memory.max)": (GiB, 0, 1)}

@@ -3,16 +3,15 @@
 import os
 import resource
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import psutil
 
+from ckptkeeper.memory import cgroups
+from ckptkeeper.memory.kernel_files import read_table, read_text
 from ckptkeeper.memory.processes import Peer, tree_usage
 from ckptkeeper.units import KiB, MiB
 
-_UNLIMITED = 1 << 60
 _STACKS = 256 * MiB  # our threads' stacks and arenas: never resident, but these limits count them
 
 
@@ -36,25 +35,25 @@ class Limit(NamedTuple):
 def read_limits(
     memory_limit: int | None = None,
     peers: Sequence[Peer] = (),
-    root: Path = Path("/"),
+    root: str = "",
     environ: Mapping[str, str] = os.environ,
 ) -> list[Limit]:
-    """`root` stands in for `/` when reading `/proc` and `/sys`."""
+    """`root` is put before `/proc` and `/sys`."""
     machine = psutil.virtual_memory()
     everyone = 1 + len(peers)
     used = machine.total - machine.available
     limits = [
         Limit("the machine's memory", machine.total, used, "stop other programs, or use a larger machine", everyone)
     ]
-    if _text(root / "proc/sys/vm/overcommit_memory") == "2" and (commit := commit_charge(root)):
+    if read_text(f"{root}/proc/sys/vm/overcommit_memory") == "2" and (commit := commit_charge(root)):
         remedy = "raise vm.overcommit_ratio, add swap, or use fewer data workers"
         limits.append(Limit("the commit limit (strict overcommit)", commit[1], commit[0] + _STACKS, remedy, everyone))
     return [*limits, *_cgroups(root, peers), *_rlimits(), *_job_limits(memory_limit, peers, environ)]
 
 
-def commit_charge(root: Path = Path("/")) -> tuple[int, int] | None:
+def commit_charge(root: str = "") -> tuple[int, int] | None:
     """The machine's commit charge, and its commit limit."""
-    info = _table(root / "proc/meminfo")
+    info = read_table(f"{root}/proc/meminfo")
     return (info["Committed_AS"] * KiB, info["CommitLimit"] * KiB) if "Committed_AS" in info else None
 
 
@@ -84,57 +83,9 @@ def _rlimits() -> Iterator[Limit]:
             yield Limit(f"the rlimit (ulimit {flag})", total, used, f"raise `ulimit {flag}`")
 
 
-def _cgroups(root: Path, peers: Sequence[Peer]) -> Iterator[Limit]:
+def _cgroups(root: str, peers: Sequence[Peer]) -> Iterator[Limit]:
     remedy = "give the job or container more memory, or use fewer data workers"
-    for line in _text(root / "proc/self/mountinfo").splitlines():
-        mount, _, filesystem = (part.split() for part in line.partition(" - "))
-        version = 2 if filesystem[:1] == ["cgroup2"] else 1 if filesystem[:1] == ["cgroup"] else 0
-        if not version or (version == 1 and "memory" not in filesystem[-1].split(",")):
-            continue
-        own = _membership(root, "self", version)
-        if own is None:
-            continue
-        top = PurePosixPath(mount[3])
-        others = [_membership(root, str(peer.pid), version) for peer in peers]
-        # In a container the mount is often the container's own group, under whatever name the host gives it.
-        groups = [group for group in (own, *own.parents) if group.is_relative_to(top) and ".." not in group.parts]
-        for group in groups or [top]:
-            folder = root / mount[4].lstrip("/") / group.relative_to(top)
-            trainers = 1 + sum(other is not None and other.is_relative_to(group) for other in others)
-            for name, total, used in _group_limits(folder, version, is_top=group == top):
-                yield Limit(f"cgroup {group} ({name})", total, used, remedy, trainers)
-
-
-def _group_limits(folder: Path, version: int, is_top: bool) -> Iterator[tuple[str, int, int]]:
-    names = ("memory.max", "memory.high") if version == 2 else ("memory.limit_in_bytes",)
-    totals = {name: int(text) for name in names if (text := _text(folder / name)).isdecimal()}
-    totals = {name: total for name, total in totals.items() if total < _UNLIMITED}
-    if not totals and not (is_top and version == 1):
-        return
-    stat = _table(folder / "memory.stat")
-    if not totals and (inherited := stat.get("hierarchical_memory_limit", _UNLIMITED)) < _UNLIMITED:
-        totals["an ancestor's limit"] = inherited
-    usage = _text(folder / ("memory.current" if version == 2 else "memory.usage_in_bytes"))
-    prefix = "" if version == 2 else "total_"
-    reclaimable = sum(stat.get(prefix + name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
-    for name, total in totals.items():
-        yield name, total, max(0, int(usage or 0) - reclaimable)
-
-
-def _membership(root: Path, process: str, version: int) -> PurePosixPath | None:
-    for line in _text(root / "proc" / process / "cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if (controllers == "") if version == 2 else ("memory" in controllers.split(",")):
-            return PurePosixPath(path)
-    return None
-
-
-def _table(file: Path) -> dict[str, int]:
-    rows = (line.replace(":", " ").split() for line in _text(file).splitlines())
-    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
-
-
-def _text(file: Path) -> str:
-    with suppress(OSError):
-        return file.read_text(errors="replace").strip()
-    return ""
+    for group in cgroups.own_groups(root):
+        for name, total, used in group.limits():
+            trainers = 1 + sum(group.holds(peer.pid) for peer in peers)
+            yield Limit(f"cgroup {group.path} ({name})", total, used, remedy, trainers)

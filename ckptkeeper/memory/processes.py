@@ -1,6 +1,8 @@
 """The memory of this job's processes, and which other trainers run on this host."""
 
+import functools
 import os
+import sys
 import tempfile
 import zlib
 from collections.abc import Iterable
@@ -25,7 +27,10 @@ class Peer(NamedTuple):
 
 
 def own_memory() -> int:
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
+
+
+_process = functools.lru_cache(maxsize=1)(psutil.Process)
 
 
 def tree_usage(roots: Iterable[int]) -> list[Usage]:
@@ -35,10 +40,19 @@ def tree_usage(roots: Iterable[int]) -> list[Usage]:
         with suppress(psutil.Error):
             root = psutil.Process(pid)
             found[pid] = Usage(pid, root.name(), root.memory_info().rss)
-            for child in root.children(recursive=True):
+            for child in root.children(recursive=True) if pid != os.getpid() or _has_children() else ():
                 with suppress(psutil.Error):
                     found.setdefault(child.pid, Usage(child.pid, child.name(), child.memory_full_info().uss))
     return list(found.values())
+
+
+def _has_children() -> bool:
+    """Reaps none. Listing them reads every process on the machine."""
+    with suppress(ChildProcessError):
+        if sys.platform == "linux":
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
+    return False
 
 
 class Presence:
@@ -48,7 +62,7 @@ class Presence:
         self._job = f"{zlib.crc32(os.fsencode(os.environ.get('SLURM_JOB_ID', run_url))):08x}"
         self._file: Path | None = None
         with suppress(OSError):
-            folder = Path(tempfile.gettempdir(), f"ckptkeeper-{os.getuid()}")
+            self._folder = folder = Path(tempfile.gettempdir(), f"ckptkeeper-{os.getuid()}")
             folder.mkdir(mode=0o700, exist_ok=True)
             if folder.lstat().st_uid == os.getuid() and not folder.is_symlink():
                 self._file = folder / f"{os.getpid()}-{_started(os.getpid())}-{self._job}-{id(self)}"
@@ -57,11 +71,11 @@ class Presence:
     def peers(self) -> list[Peer]:
         found: dict[int, bool] = {}
         with suppress(OSError):
-            for file in self._file.parent.iterdir() if self._file else ():
+            for name in set(os.listdir(self._folder)) - {self._file.name} if self._file else ():
                 with suppress(ValueError):
-                    pid, started, job, _ = file.name.split("-")
+                    pid, started, job, _ = name.split("-")
                     if abs(_started(int(pid)) - int(started)) > 5:
-                        file.unlink(missing_ok=True)
+                        (self._folder / name).unlink(missing_ok=True)
                     elif int(pid) != os.getpid():
                         found[int(pid)] = found.get(int(pid), False) or job == self._job
         return [Peer(*peer) for peer in found.items()]
