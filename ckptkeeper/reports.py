@@ -55,6 +55,10 @@ class SaveHandle:
     def done(self) -> bool:
         return self._finished.is_set()
 
+    @property
+    def failed(self) -> bool:
+        return isinstance(self._outcome, BaseException)
+
     def result(self, timeout: float | None = None) -> SaveReport:
         """Waits until the step is durable and the policy is applied. Raises what made the save fail."""
         if not self._finished.wait(timeout):

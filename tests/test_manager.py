@@ -4,6 +4,8 @@ import dataclasses
 import inspect
 import json
 import signal
+import threading
+import time
 
 import grain
 import jax
@@ -19,6 +21,7 @@ from support import assert_same, files_below, flip_bit, sharding, state_at, step
 import ckptkeeper as ck
 from ckptkeeper.engine.transfer import Transfer
 from ckptkeeper.orbax import CheckpointManager
+from ckptkeeper.storage.local import LocalStore
 
 A = ocp.args
 HAS_PARTIAL_RESTORE = "partial_restore" in inspect.signature(A.PyTreeRestore).parameters
@@ -259,6 +262,43 @@ def test_a_failed_background_save_is_raised_and_is_no_step(run, monkeypatch):
             manager.wait_until_finished()
         assert manager.all_steps() == [1]
         assert save(manager, 2) == [True]
+
+
+def test_check_for_errors_raises_a_failed_save_once_and_never_waits(run, monkeypatch):
+    released = threading.Event()
+
+    def fail(store, keys):
+        released.wait(60)
+        raise ck.StorageError("The disk is gone.")
+
+    with CheckpointManager(run) as manager:
+        save(manager, 1)
+        manager.wait_until_finished()
+        with monkeypatch.context() as patch:
+            patch.setattr(LocalStore, "sync", fail)
+            save(manager, 2)
+            manager.check_for_errors()
+            assert manager.latest_step() == 2
+            released.set()
+            while manager.is_saving_in_progress():
+                time.sleep(0.01)
+        with pytest.raises(ck.StorageError, match="is gone"):
+            manager.check_for_errors()
+        manager.check_for_errors()
+        assert manager.latest_step() == 1
+
+
+def test_a_save_does_not_read_the_steps_that_are_kept(run, monkeypatch):
+    with CheckpointManager(run) as manager:
+        save(manager, 1, 2, 3)
+        manager.wait_until_finished()
+        reads, read = [], LocalStore.read
+        monkeypatch.setattr(LocalStore, "read", lambda store, key, *rest: reads.append(key) or read(store, key, *rest))
+        save(manager, 4)
+        manager.wait_until_finished()
+        assert manager.latest_step() == 4
+        assert [key for key in reads if key[0] in "123"] == []
+        assert manager.all_steps() == [1, 2, 3, 4]
 
 
 def test_managers_in_one_process_take_turns_in_a_folder(run):

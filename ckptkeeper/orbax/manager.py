@@ -67,10 +67,8 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         self._settings = Settings.parse(self._given)
         self._retention = Retention(options, self._settings.keep)
         self._given.update(keep=self._retention.keep, on_save=self._announce)
-        self._directory, self._logger = (
-            epath.Path(directory),
-            ocp.logging.StandardLogger() if logger is None else logger,
-        )
+        self._directory = epath.Path(directory)
+        self._logger = ocp.logging.StandardLogger() if logger is None else logger
         self._root_metadata = metadata if options.save_root_metadata or options.read_only else None
         self._store = store = open_store(directory)
         self._keeper: Keeper | None = None
@@ -106,7 +104,7 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         return [info.step for info in self._steps.infos]
 
     def latest_step(self) -> int | None:
-        return infos[-1].step if (infos := self._steps.infos) else None
+        return self._steps.latest
 
     def best_step(self) -> int | None:
         return best_step(self._steps.infos, self._options) if self._options.best_fn else self.latest_step()
@@ -131,7 +129,7 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
                 log.warning("Step %d is not saved, because %s already has step %d.", step, self.directory, latest)
             return False
         due, in_flight = self._poll(step), latest if self.is_saving_in_progress() else None
-        wanted = wants_save(self._options, step, self._steps.infos, in_flight, self._preempted_at == step) or due
+        wanted = wants_save(self._options, step, self._steps, in_flight, self._preempted_at == step) or due
         self._declined = None if wanted else step
         return wanted
 
@@ -291,8 +289,9 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         return due
 
     def _require_later(self, step: int) -> None:
-        if (latest := self.latest_step()) is not None and step <= latest:
-            self.wait_until_finished()  # that save may yet fail
+        if (latest := self.latest_step()) is None or step > latest:
+            return
+        self.wait_until_finished()  # that save may yet fail
         if step in self.all_steps():
             raise StepExists(f"Checkpoint for step {step} already exists.")
         if (latest := self.latest_step()) is not None and step < latest:

@@ -1,14 +1,13 @@
 """Orbax's options: those that become Keeper settings, those that are refused, and the ones that say when to save."""
 
 import dataclasses
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from types import SimpleNamespace
 from typing import Any
 
 import orbax.checkpoint as ocp
 
-from ckptkeeper.orbax.steps import Info
+from ckptkeeper.orbax.steps import Info, Steps
 
 _HONOURED = {
     *("max_to_keep", "keep_period", "keep_time_interval", "should_keep_fn", "preservation_policy"),
@@ -62,7 +61,7 @@ def step_name(options: Any) -> str:
     return template
 
 
-def wants_save(options: Any, step: int, saved: Sequence[Info], in_flight: int | None, preempted: bool) -> bool:
+def wants_save(options: Any, step: int, saved: Steps, in_flight: int | None, preempted: bool) -> bool:
     """Orbax's verdict on a step that is later than all of `saved`."""
     if policy := options.save_decision_policy:
         context = SimpleNamespace(  # Orbax's own class has other fields in each version
@@ -73,8 +72,9 @@ def wants_save(options: Any, step: int, saved: Sequence[Info], in_flight: int | 
             multiprocessing_options=options.multiprocessing_options,
             cancel_in_progress_save=lambda: None,
         )
-        return bool(policy.should_save(Info(step, datetime.now(UTC)), saved, context=context))
+        return bool(policy.should_save(Info(step, datetime.now(UTC)), saved.infos, context=context))
     if options.should_save_fn:
-        return bool(options.should_save_fn(step, saved[-1].step if saved else None)) or preempted
+        return bool(options.should_save_fn(step, saved.latest)) or preempted
     every = options.save_interval_steps
-    return preempted or not saved or bool(every and step % every == 0) or step in (options.save_on_steps or ())
+    is_scheduled = bool(every and step % every == 0) or step in (options.save_on_steps or ())
+    return preempted or is_scheduled or saved.latest is None

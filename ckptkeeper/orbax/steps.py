@@ -37,24 +37,32 @@ class Steps:
         """The latest save, until it has been waited for."""
         self._pruning = False
         self._infos: list[Info] | None = None
+        self._last_save: SaveHandle | None = None
+        """Until it fails or the run is reloaded, it tells the latest step without a listing."""
+
+    @property
+    def latest(self) -> int | None:
+        if self._infos is None and self._last_save:
+            return self._last_save.step
+        return self.infos[-1].step if self.infos else None
 
     @property
     def infos(self) -> list[Info]:
         """Oldest first."""
         if self._infos is None:
-            self._list(fresh=True)
+            self._list(fresh=not (self._pending and self._last_save))
         return self._infos or []
 
     def forget(self) -> None:
-        self._infos, self._pruning = None, self._pending is not None
+        self._infos, self._last_save, self._pruning = None, None, self._pending is not None
 
     def started(self, info: Info, handle: SaveHandle) -> None:
-        self._pending, self._pruning = (info, handle), True
-        self._list(fresh=False)
+        self._pending, self._last_save, self._infos, self._pruning = (info, handle), handle, None, True
 
     def finished(self) -> None:
         """Unless the save is still in flight."""
         if self._pending and self._pending[1].done():
+            self._last_save = None if self._pending[1].failed else self._last_save
             self._pending = self._infos = None
 
     def stored(self) -> list[Step]:
