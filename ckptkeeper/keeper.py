@@ -298,7 +298,6 @@ class Keeper:
         self._resources.callback(writer.close)
         if writer.newest and not writer.newest.thinned:
             self._preflight.learn(writer.newest.size, writer.newest.save_seconds)
-        self._run.note("open", host=writer.lease.holder.host, pid=os.getpid())
         return writer.lease.holder.key
 
     def _require_shared(self, lock: str) -> None:

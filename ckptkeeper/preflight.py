@@ -3,11 +3,25 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ckptkeeper.format.contents import Leaf
+from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.memory.limits import Limit, read_limits
 from ckptkeeper.memory.processes import Peer
 from ckptkeeper.memory.projection import Demand, Projection, project
 from ckptkeeper.settings import Settings
 from ckptkeeper.storage import Space, Store
+
+
+def reading_demand(checkpoint: Checkpoint, arrays: Sequence[tuple[str, Leaf]]) -> Demand:
+    """For reading these arrays, each given with its item, without keeping them."""
+    largest = max((checkpoint.piece_bytes(item, leaf) for item, leaf in arrays), default=1)
+    return Demand(
+        bytes=sum(leaf.nbytes for _, leaf in arrays),
+        leaves=len(arrays),
+        resident=checkpoint.retained_bytes(largest),
+        chunk_copies=checkpoint.chunk_copies,
+        fixed_chunk=largest,
+    )
 
 
 class Preflight:

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -16,7 +16,8 @@ CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_coun
 def map_parallel(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
     """`work` on each item, started in order. After an error no more start; it is raised once all have stopped.
 
-    The work runs outside the caller's thread, and so outside any JAX mesh or trace that is active there.
+    The work runs outside the caller's thread, and so outside any JAX mesh or trace that is active there. With no
+    `threads`, it runs on the caller's.
     """
     results: list[Any] = [None] * len(items)
     errors: list[BaseException] = []
@@ -44,6 +45,19 @@ def map_parallel(work: Callable[[T], R], items: Sequence[T], threads: int) -> li
     if errors:
         raise errors[0]
     return results
+
+
+def batches(items: Iterable[T], weight: Callable[[T], float], full: float) -> Iterator[list[T]]:
+    """The items in order. A batch ends with the one that brings its weight to `full`."""
+    batch: list[T] = []
+    total = 0.0
+    for item in items:
+        batch.append(item)
+        if (total := total + weight(item)) >= full:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
 
 
 class Task:

@@ -108,6 +108,16 @@ def saves(run):
         say(folders=sorted(name for name in os.listdir(run) if name[0].isdigit()) if process == 0 else None)
 
 
+def rotates(run):
+    with ck.Keeper(run, keep=ck.Keep(last=2)) as keeper:
+        for step in (1, 2, 3):
+            keeper.save(step, state_at(step))
+    with ck.Keeper(run) as keeper:
+        state, step = keeper.resume(abstract())
+        check(state, step)
+        say(resumed=step, steps=keeper.steps())
+
+
 def falls_back(run):
     read = []
     on_last_process(OwnCheckpoint, "read_chunk", lambda real, *args: read.append(args[2:4]) or real(*args))

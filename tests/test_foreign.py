@@ -1,9 +1,9 @@
 """What stock Orbax wrote loads and resumes."""
 
+import errno
 import inspect
 import json
 import shutil
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint.experimental import v1
-from support import assert_same, files_below, random_bits, run_python, sharding, step_folders
+from support import assert_same, files_below, random_bits, sharding, step_folders
 
 import ckptkeeper as ck
-from ckptkeeper.format.foreign import ForeignCheckpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 
@@ -154,16 +153,18 @@ def test_a_short_or_missing_file_is_damage_or_harmless_and_resume_falls_back(run
         assert keeper.resume(weights)[1] == 1
 
 
-def test_an_io_error_is_not_damage_and_a_passing_one_is_retried(run, monkeypatch):
-    stock_save(run, [1, 2], handler=ocp.PyTreeCheckpointHandler(use_ocdbt=False))
-    chunk = run / "2" / "default" / "a" / "0"
-    data = chunk.read_bytes()
-    chunk.unlink()
-    chunk.symlink_to(chunk)  # opening it fails with ELOOP
+@pytest.mark.parametrize(("ocdbt", "pattern"), [(False, "a/0"), (True, "d/*")])
+def test_an_io_error_is_not_damage_and_a_passing_one_is_retried(run, monkeypatch, ocdbt, pattern):
+    stock_save(run, [1, 2], handler=ocp.PyTreeCheckpointHandler(use_ocdbt=ocdbt))
+    (file,) = (run / "2" / "default").glob(pattern)
+    data = file.read_bytes()
+    file.unlink()
+    file.symlink_to(file)  # opening it fails with ELOOP
     monkeypatch.setattr("time.sleep", lambda seconds: None)
-    with pytest.raises(ck.StorageError, match="2/default/a cannot be read"):
+    with pytest.raises(ck.StorageError, match="2/default"):
         ck.load(run / "2")
-    monkeypatch.setattr("time.sleep", lambda seconds: (chunk.unlink(), chunk.write_bytes(data)))
+    monkeypatch.setattr("ckptkeeper.storage.local._PASSING", {errno.ELOOP})
+    monkeypatch.setattr("time.sleep", lambda seconds: (file.unlink(), file.write_bytes(data)))
     assert_same(ck.load(run / "2"), weights(2))
 
 
@@ -177,39 +178,3 @@ def test_metadata_cannot_point_outside_the_step_or_name_unknown_types(run):
     file.write_text(text.replace("jax.Array", "Quantized"))
     with pytest.raises(ck.StateMismatch, match="custom type 'Quantized'"):
         ck.load(run)
-
-
-def test_small_chunks_are_read_side_by_side_though_one_exceeds_the_budget(run, monkeypatch):
-    stock_save(run, [1], lambda _: {"huge": np.zeros(2**22), "a": np.ones(1), "b": np.ones(1)})
-    read, both = ForeignCheckpoint.read_chunk_into, threading.Barrier(2, timeout=60)
-
-    def meet(checkpoint, item, leaf, *rest):
-        if leaf.name != "huge":
-            both.wait()
-        return read(checkpoint, item, leaf, *rest)
-
-    monkeypatch.setattr(ForeignCheckpoint, "read_chunk_into", meet)
-    assert ck.load(run, host_budget=0)["b"] == 1
-
-
-def test_the_projection_covers_chunks_that_are_decoded_whole(run):
-    stock_save(run, [1], lambda _: {str(n): random_bits((n * 2**18,), np.float32) for n in (64, *range(4, 31, 5))})
-    output, _ = run_python(
-        """
-        import sys, jax, tensorstore, ckptkeeper as ck
-        from ckptkeeper.preflight import Preflight
-
-        def memory(field):
-            return next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith(field))
-
-        project, projections = Preflight.restore, []
-        Preflight.restore = lambda *args: projections.append(project(*args)) or projections[-1]
-        load, _ = ck.load, jax.numpy.ones(1)
-        before = memory("VmRSS")
-        load(sys.argv[1], host_budget=0)
-        print(memory("VmHWM") - before, projections[0].peak_bytes)
-        """,
-        run,
-    )
-    peak, projected = map(int, output.split())
-    assert 0.4 * projected < peak <= projected

@@ -79,6 +79,11 @@ def test_two_hosts_resume_what_four_wrote_and_fall_back_together_for_damage_that
     assert step_folders(run) == [2]
 
 
+def test_two_hosts_save_prune_and_resume_in_a_bucket(bucket):
+    assert facts(start(2, bucket, "rotates")) == [{"resumed": 3, "steps": [2, 3]}] * 2
+    assert_same(ck.load(bucket, subtree="sharded", step=2, numpy=True), host_job.values("sharded", 2))
+
+
 def test_timed_saves_and_a_signal_to_one_host_land_on_one_step_everywhere(run):
     first, second = facts(start(2, run, "timed_then_signalled"), status=143)
     assert first == second

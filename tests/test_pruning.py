@@ -271,6 +271,17 @@ def test_the_history_is_bounded_and_keeps_the_latest(run, monkeypatch):
     assert [event["step"] for event in events(run, "delete")] == list(range(20, 30))
 
 
+def test_loading_the_latest_step_reads_no_older_one_and_passes_over_what_is_no_step(run, monkeypatch):
+    save_steps(run, [8, 9, 10])
+    reads, read = [], LocalStore.read
+    monkeypatch.setattr(LocalStore, "read", lambda store, key, *rest: reads.append(key) or read(store, key, *rest))
+    assert ck.load(run)["step"] == 10
+    assert {key.partition("/")[0] for key in reads} == {"ckptkeeper.json", "10"}
+    (run / "11").mkdir()
+    (run / "notes_12").mkdir()
+    assert ck.load(run)["step"] == 10
+
+
 def test_a_save_reads_no_more_files_in_a_long_run_than_in_a_short_one(run, monkeypatch):
     reads, read = [], LocalStore.read
     monkeypatch.setattr(LocalStore, "read", lambda store, key, *rest: reads.append(key) or read(store, key, *rest))

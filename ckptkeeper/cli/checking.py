@@ -4,13 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple
 
-from ckptkeeper.cli.demands import reading_demand
 from ckptkeeper.cli.finding import step_at
 from ckptkeeper.errors import CheckpointError, DamagedCheckpoint
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.format.contents import label
 from ckptkeeper.format.reading import Checkpoint
-from ckptkeeper.preflight import Preflight
+from ckptkeeper.preflight import Preflight, reading_demand
 from ckptkeeper.progress import progress_bar
 from ckptkeeper.retention import Step
 from ckptkeeper.run.opening import Located, open_step
@@ -52,8 +51,8 @@ def check_step(place: Located, step: Step | None, title: str) -> Finding:
         items = [name for name in checkpoint.items if place.item in (None, name)]
         reads = _reads(checkpoint, items)
         size = size if step and not place.item else sum(read.bytes for read in reads)
-        # Stock Orbax's chunks can be gigabytes, and are decoded whole.
-        projection = Preflight(place.store, Settings()).restore(checkpoint.path, reading_demand(checkpoint, items))
+        demand = reading_demand(checkpoint, checkpoint.arrays(place.item))
+        projection = Preflight(place.store, Settings()).restore(checkpoint.path, demand)
         projection.check()
         problems = _carry_out(reads, projection.threads, title)
         verdict = "damaged" if problems else "intact" if checkpoint.checksummed else "unchecksummed"
@@ -71,10 +70,10 @@ def _reads(checkpoint: Checkpoint, items: list[str]) -> list[_Read]:
     for item in items:
         if checkpoint.items[item].kind == "json" and not checkpoint.checksummed:
             reads.append(_Read(None, 0, partial(checkpoint.read_json, item)))
-        for leaf in (leaf for leaf in checkpoint.items[item].leaves if leaf.is_array):
+        for _, leaf in checkpoint.arrays(item):
             name, cells = label(item, leaf.path), list(grid.cells(grid.whole(leaf.shape), leaf.chunk))
-            read = partial(checkpoint.read_chunk, item, leaf)
-            reads += [_Read(name, leaf.nbytes // len(cells), partial(read, cell, buffer)) for cell in cells]
+            read = partial(checkpoint.read_chunk, item, leaf, buffer=buffer, take=lambda *_: None)
+            reads += [_Read(name, leaf.nbytes // len(cells), partial(read, cell)) for cell in cells]
     reads += [_Read(None, size, partial(checkpoint.check_file, key)) for key, size in checkpoint.files(items)]
     return reads
 

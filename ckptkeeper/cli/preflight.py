@@ -5,14 +5,13 @@ from glob import glob
 from typing import Any
 
 from ckptkeeper.cli import output
-from ckptkeeper.cli.demands import placed, reading_demand
 from ckptkeeper.cli.finding import find_steps, resolve, step_at
 from ckptkeeper.cli.options import as_flag, default_path, read_options
 from ckptkeeper.cli.output import Row, count
 from ckptkeeper.cli.status import Status
 from ckptkeeper.config import read_environment
 from ckptkeeper.memory.projection import LARGEST_CHUNK, Demand, Projection
-from ckptkeeper.preflight import Preflight
+from ckptkeeper.preflight import Preflight, reading_demand
 from ckptkeeper.retention import Step
 from ckptkeeper.run.opening import Located, open_step
 from ckptkeeper.settings import Settings
@@ -33,7 +32,7 @@ def main(arguments: Namespace) -> Status:
             raise ValueError("Give a run or a step, or the state's size, as in --size 52GB.")
         place, step = _checkpoint(default_path(config) if arguments.path is None else arguments.path)
         checkpoint = open_step(place.store, place.folder or "")
-        reading = reading_demand(checkpoint, [name for name in checkpoint.items if place.item in (None, name)])
+        reading = reading_demand(checkpoint, checkpoint.arrays(place.item))
         store, source = place.store, checkpoint.path
     else:
         store = open_store(config.get("directory", ".") if arguments.path is None else arguments.path)
@@ -47,8 +46,9 @@ def main(arguments: Namespace) -> Status:
         preflight.learn(parse_size(arguments.write_speed.removesuffix("/s"), "--write-speed"), 1.0)
     elif step and not step.thinned and target is store:
         preflight.learn(step.size, step.save_seconds)
-    save = preflight.save(placed(Demand(reading.bytes, reading.leaves, max(1, reading.bytes)), device != "cpu"))
-    restore = Preflight(store, settings).restore(source or store.url, placed(reading, device != "cpu"))
+    where = (reading.bytes, False) if device == "cpu" else (0, True)  # the state is not in memory yet
+    save = preflight.save(Demand(reading.bytes, reading.leaves, max(1, reading.bytes)).placed(*where))
+    restore = Preflight(store, settings).restore(source or store.url, reading.placed(*where))
     if arguments.json:
         about = {"ok": save.ok and restore.ok, "bytes": reading.bytes, "device": device, "checkpoint": source}
         output.print_json({**about, "save": _to_json(save), "restore": _to_json(restore)})

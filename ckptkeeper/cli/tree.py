@@ -23,7 +23,7 @@ def inspect_step(place: Located, step: Step | None, depth: int | None, as_json: 
     assert place.folder is not None
     checkpoint = open_step(place.store, place.folder)
     items = {name: item for name, item in checkpoint.items.items() if place.item in (None, name)}
-    arrays = [leaf for item in items.values() for leaf in item.leaves if leaf.is_array]
+    arrays = [leaf for _, leaf in checkpoint.arrays(place.item)]
     size = sum(leaf.nbytes for leaf in arrays)
     if as_json:
         trees = {name: {"kind": x.kind, "leaves": list(map(_leaf_json, x.leaves))} for name, x in items.items()}

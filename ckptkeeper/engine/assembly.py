@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from ckptkeeper.engine.cutting import Chunk
-from ckptkeeper.format import chunks, grid, orbax_files
+from ckptkeeper.format import grid, orbax_files
 from ckptkeeper.format.checksums import crc32c
 from ckptkeeper.format.contents import CONTENTS, Item, encode_contents
 
@@ -72,5 +72,5 @@ def assemble(
         if (item := key.partition("/")[0]) in sizes:
             sizes[item] += size
     for (item, leaf), counts in zip(arrays, writes, strict=True):
-        sizes[item] += len(counts) * chunks.file_size(leaf.chunk, chunks.dtype_named(leaf.dtype))
+        sizes[item] += len(counts) * leaf.chunk_bytes
     return Assembled(files, crc32c(files[CONTENTS]), sizes, sum(leaf.has_nan for _, leaf in arrays), shared)

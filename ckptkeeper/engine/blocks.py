@@ -24,9 +24,6 @@ class Block(Protocol):
     def put(self, area: grid.Region, values: np.ndarray) -> None:
         """Copies `values`, cast to the block's dtype. Threads may put disjoint areas at once."""
 
-    def window(self, area: grid.Region) -> np.ndarray | None:
-        """The block's own memory for `area`, where writing to it is as good as `put`."""
-
     def finish(self) -> jax.Array | np.ndarray:
         """The array. The caller is `devices.moving` its dtype."""
 
@@ -37,9 +34,6 @@ class NumpyBlock:
 
     def put(self, area: grid.Region, values: np.ndarray) -> None:
         mapped.write(self._array, area, values)
-
-    def window(self, area: grid.Region) -> np.ndarray | None:
-        return None if mapped.is_mapped(self._array) else grid.view(self._array, area)
 
     def finish(self) -> np.ndarray:
         return self._array
@@ -56,10 +50,7 @@ class SmallBlock:
         self._array, self._device = memory[start : start - 16].view(dtype).reshape(shape), device
 
     def put(self, area: grid.Region, values: np.ndarray) -> None:
-        np.copyto(self.window(area), values, casting="unsafe")
-
-    def window(self, area: grid.Region) -> np.ndarray:
-        return grid.view(self._array, area)
+        np.copyto(grid.view(self._array, area), values, casting="unsafe")
 
     def finish(self) -> jax.Array:
         if self._committed:
@@ -81,10 +72,7 @@ class FilledBlock:
         self._view = memory.view(array.dtype).reshape(array.shape)
 
     def put(self, area: grid.Region, values: np.ndarray) -> None:
-        np.copyto(self.window(area), values, casting="unsafe")
-
-    def window(self, area: grid.Region) -> np.ndarray:
-        return grid.view(self._view, area)
+        np.copyto(grid.view(self._view, area), values, casting="unsafe")
 
     def finish(self) -> jax.Array:
         return self._array
@@ -99,19 +87,14 @@ class UpdatedBlock:
         self._bits: jax.Array | None = None
 
     def put(self, area: grid.Region, values: np.ndarray) -> None:
-        bits, shape = devices.bits_dtype(self._dtype), values.shape
-        step = grid.chunk_shape(shape, shape, LARGEST_CHUNK // bits.itemsize, tuple(range(len(shape))), True)
+        bits = devices.bits_dtype(self._dtype)
         with devices.moving(self._dtype), jax.default_device(self._device):
-            for cell in grid.cells(grid.whole(shape), step):  # a foreign chunk can be gigabytes
-                part = grid.region(cell, shape, step)
+            for part in grid.slabs(values.shape, LARGEST_CHUNK // bits.itemsize):  # a foreign chunk can be gigabytes
                 piece = jax.device_put(np.ascontiguousarray(values[part], self._dtype).view(bits)).block_until_ready()
                 with self._lock:
                     before = jnp.zeros(self._shape, bits) if self._bits is None else self._bits
                     start = devices.corner(area) + devices.corner(part)
                     self._bits = _update(before, piece, start).block_until_ready()
-
-    def window(self, area: grid.Region) -> None:
-        return None
 
     def finish(self) -> jax.Array:
         bits, self._bits = self._bits, None

@@ -1,10 +1,10 @@
 """Cutting a snapshot's arrays into chunks, and sharing those out among the processes that hold them."""
 
 import functools
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import msgspec
 import numpy as np
 from jax.sharding import Sharding
 
@@ -17,7 +17,7 @@ from ckptkeeper.units import MiB
 _ONE_FILE = MiB  # a leaf this small is not worth a file for each shard
 
 
-class Piece(NamedTuple):
+class Piece(msgspec.Struct, gc=False):
     """`source[area]` belongs at `place` in a chunk."""
 
     source: Any
@@ -37,19 +37,23 @@ class Piece(NamedTuple):
             devices.fetch(self.source if whole else devices.cut(self.source, self.area), out)
 
 
-@dataclass(eq=False, slots=True)
-class Chunk:
+class Chunk(msgspec.Struct, eq=False, gc=False):
     array: int
     """Which of the snapshot's arrays it is from."""
     leaf: Leaf
     position: int
-    key: str
+    item: str
+    cell: grid.Shape
     size: int
     """Of its file."""
     pieces: list[Piece]
     """Emptied once copied: on the CPU backend, a view that lives on stops the next step from donating."""
     checksum: int = 0
     has_nan: bool = False
+
+    @property
+    def key(self) -> str:
+        return chunk_key(self.item, self.leaf, self.cell)
 
     @property
     def device(self) -> devices.Device | None:
@@ -82,13 +86,13 @@ def cut_arrays(arrays: list[Array], chunk_bytes: int, process: int, processes: i
             leaf.chunk = choose_chunk(array, chunk_bytes, processes)
             if 0 in leaf.shape:
                 continue
-            size, sources = chunks.file_size(leaf.chunk, chunks.dtype_named(leaf.dtype)), _sources(array)
+            size, sources = leaf.chunk_bytes, _sources(array)
             for position, cell, parts in _layout(array.sharding, leaf.shape, leaf.chunk):
                 turn = index + position
                 holders = [part.replicas[turn % len(part.replicas)] for part in parts]
                 if holders[0] in sources if array.is_global else turn % processes == process:
                     pieces = [Piece(sources[one], p.area, p.place) for one, p in zip(holders, parts, strict=True)]
-                    own.append(Chunk(index, leaf, position, chunk_key(array.item, leaf, cell), size, pieces))
+                    own.append(Chunk(index, leaf, position, array.item, cell, size, pieces))
     return own
 
 
@@ -125,6 +129,7 @@ def _layout(sharding: Sharding | None, shape: grid.Shape, chunk: grid.Shape) -> 
 
     def part(area: grid.Region, holders: list[Any]) -> _Part:
         common = grid.overlap(area, areas[holders[0]])
+        assert common is not None
         return _Part(holders, grid.within(common, areas[holders[0]]), grid.within(common, area))
 
     local = {grid.origin(areas[one]): areas[one] for one in (sharding.addressable_devices if sharding else [None])}
@@ -148,11 +153,13 @@ def _sources(array: Array) -> dict[Any, Any]:
     value, sharding = array.value, array.sharding
     if sharding is None:
         return {None: value}
+    has_view = devices.in_host_memory(sharding) and array.leaf.dtype != "int4"  # which is packed
+    shape = _shard_shape(sharding, array.leaf.shape)
+
+    def source(shard: Any) -> Any:
+        shard = np.asarray(shard) if has_view else shard
+        return shard if shard.shape == shape else shard.reshape(shape)  # `pmap` drops the mapped axis from its shards
+
     if sharding.num_devices == 1:  # `addressable_shards` would tie the array into a reference cycle
-        shards = dict.fromkeys(sharding.addressable_devices, value)
-    else:
-        shards = {shard.device: shard.data for shard in value.addressable_shards}
-    if devices.in_host_memory(sharding) and array.leaf.dtype != "int4":  # packed, so it has no view
-        shards = {device: np.asarray(shard) for device, shard in shards.items()}
-    shape = _shard_shape(sharding, array.leaf.shape)  # `pmap` drops the mapped axis from its shards
-    return {device: shard if shard.shape == shape else shard.reshape(shape) for device, shard in shards.items()}
+        return dict.fromkeys(sharding.addressable_devices, source(value))
+    return {shard.device: source(shard.data) for shard in value.addressable_shards}

@@ -8,6 +8,7 @@ from ckptkeeper.engine.cutting import Chunk
 from ckptkeeper.engine.fingerprint import KEY_BYTES, fingerprint
 from ckptkeeper.errors import StorageError
 from ckptkeeper.format import chunks
+from ckptkeeper.format.checksums import TRAILER
 from ckptkeeper.storage import Store, join
 from ckptkeeper.threads import map_parallel
 from ckptkeeper.units import KiB
@@ -90,6 +91,6 @@ class Links:
             return (
                 self._store.link(join(self._folder, chunk.key), key)
                 and self._store.modified(key) == file.modified
-                and self._store.read(key, chunk.size - chunks.TRAILER, 8) == file.checksum.to_bytes(4, "little")
+                and self._store.read(key, chunk.size - TRAILER, 8) == file.checksum.to_bytes(4, "little")
             )
         return False

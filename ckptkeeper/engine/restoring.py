@@ -15,9 +15,12 @@ from jax.sharding import Sharding
 from ckptkeeper.engine import blocks, devices, shardings
 from ckptkeeper.engine.matching import Wanted
 from ckptkeeper.format import chunks, grid
+from ckptkeeper.format.checksums import TRAILER
 from ckptkeeper.format.reading import Checkpoint
-from ckptkeeper.memory.projection import ACCELERATOR_COPIES, Demand, Projection
-from ckptkeeper.threads import CORES, map_parallel
+from ckptkeeper.memory.projection import LARGEST_CHUNK, Demand, Projection
+from ckptkeeper.preflight import reading_demand
+from ckptkeeper.storage import useful_threads
+from ckptkeeper.threads import batches, map_parallel
 from ckptkeeper.units import MiB
 
 _SMALL = 2 * MiB
@@ -27,15 +30,8 @@ _Shards = list[tuple[grid.Region, Any]]
 
 def demand(checkpoint: Checkpoint, arrays: list[Wanted]) -> Demand:
     on_accelerator = any(wanted.sharding and not devices.in_host_memory(wanted.sharding) for wanted in arrays)
-    largest = max(map(_chunk_bytes, arrays), default=1)
-    return Demand(
-        bytes=sum(wanted.leaf.nbytes for wanted in arrays),
-        leaves=len(arrays),
-        resident=sum(_resident(wanted) for wanted in arrays) + checkpoint.retained_bytes(largest),
-        chunk_copies=checkpoint.chunk_copies + ACCELERATOR_COPIES * on_accelerator,
-        fixed_chunk=largest,
-        cold_accelerator=on_accelerator,
-    )
+    reading = reading_demand(checkpoint, [(wanted.item, wanted.leaf) for wanted in arrays])
+    return reading.placed(sum(map(_resident, arrays)), on_accelerator)
 
 
 def device_shortfall(arrays: list[Wanted]) -> tuple[devices.Device, int, int] | None:
@@ -79,20 +75,25 @@ def read_arrays(
     progress: Callable[[int], object],
 ) -> None:
     """Sets each array's result, and checks `files`. Reads only the chunks that local shards overlap, each once."""
-    # The largest chunks go first, while most of the state's memory is still untouched.
-    large = sorted((wanted for wanted in arrays if wanted.leaf.nbytes > _SMALL), key=_chunk_bytes, reverse=True)
+    # The largest chunks go first: one is decoded by one thread, or while most of the state's memory is untouched.
+    large = sorted((one for one in arrays if one.leaf.nbytes > _SMALL), key=lambda one: -one.leaf.chunk_bytes)
     small = [wanted for wanted in arrays if wanted.leaf.nbytes <= _SMALL]
-    (shards,) = map_parallel(lambda _: _large_shards(large), [None], 1)  # outside the caller's mesh
-    buffer, threads = chunks.ThreadBuffer(), projection.threads
+    (shards,) = map_parallel(_large_shards, [large], 1) if large else ({},)  # outside the caller's mesh
+    buffer, finishing = chunks.ThreadBuffer(), threading.Lock()
     room = _Room(projection.working_bytes // projection.demand.chunk_copies)
-    if not checkpoint.checksummed:  # its chunks differ in size and use no thread's buffer, so only `room` limits them
-        threads = min(checkpoint.store.threads, CORES + 2) if checkpoint.store.renames else checkpoint.store.threads
+    threads = useful_threads(checkpoint.store, len(arrays) + len(files), projection.demand.bytes)
+    if projection.demand.fixed_chunk <= LARGEST_CHUNK + TRAILER:  # a larger one must not hold back all the others
+        threads = min(threads, projection.threads)
 
     def read(wanted: Wanted, cell: grid.Shape, needing: _Shards) -> None:
-        area = grid.region(cell, wanted.leaf.shape, wanted.leaf.chunk)
-        with room.taken(_chunk_bytes(wanted)):
-            _read_chunk(checkpoint, wanted, cell, needing, buffer)
-        progress(math.prod(grid.extent(area)) * chunks.dtype_named(wanted.leaf.dtype).itemsize)
+        def take(area: grid.Region, values: np.ndarray) -> None:
+            for shard, block in needing:
+                if (common := grid.overlap(area, shard)) is not None:
+                    block.put(grid.within(common, shard), grid.view(values, grid.within(common, area)))
+            progress(math.prod(grid.extent(area)) * values.itemsize)
+
+        with room.taken(checkpoint.piece_bytes(wanted.item, wanted.leaf)):
+            checkpoint.read_chunk(wanted.item, wanted.leaf, cell, buffer, take)
 
     def read_small(batch: list[Wanted]) -> None:
         own = {wanted: _numpy_shards(wanted) or _small_shards(wanted) for wanted in batch}
@@ -102,24 +103,16 @@ def read_arrays(
         with finishing:  # it is all Python, so two at once would only fight for the GIL
             _finish(own)
 
-    finishing = threading.Lock()
+    def share_of_batch(wanted: Wanted) -> float:
+        """There are enough batches to keep the threads busy, and none holds more than a few MiB."""
+        size = wanted.leaf.nbytes * (len(wanted.sharding.addressable_devices) if wanted.sharding else 1)
+        return max(size / _SMALL, threads / len(small), 1 / 64)
+
     tasks = [functools.partial(read, w, *entry) for w in large for entry in _cells(w, shards[w]).items()]
-    tasks += [functools.partial(read_small, batch) for batch in _batches(small, threads)]
+    tasks += [functools.partial(read_small, batch) for batch in batches(small, share_of_batch, 1)]
     tasks += [functools.partial(checkpoint.check_file, key) for key in files]
     map_parallel(lambda task: task(), tasks, threads)
     map_parallel(_finish, [shards] if shards else [], 1)
-
-
-def _batches(small: list[Wanted], threads: int) -> Iterator[list[Wanted]]:
-    """Enough to keep the threads busy, none holding more than a few MiB."""
-    batch: list[Wanted] = []
-    size, most = 0, min(64, len(small) // threads)
-    for wanted in small:
-        batch.append(wanted)
-        size += wanted.leaf.nbytes * (len(wanted.sharding.addressable_devices) if wanted.sharding else 1)
-        if len(batch) > most or size >= _SMALL or wanted is small[-1]:
-            yield batch
-            batch, size = [], 0
 
 
 class _Room:
@@ -139,26 +132,6 @@ class _Room:
             with self._changed:
                 self._used -= size
                 self._changed.notify_all()
-
-
-def _chunk_bytes(wanted: Wanted) -> int:
-    return chunks.file_size(wanted.leaf.chunk, chunks.dtype_named(wanted.leaf.dtype))
-
-
-def _read_chunk(
-    checkpoint: Checkpoint, wanted: Wanted, cell: grid.Shape, needing: _Shards, buffer: chunks.ThreadBuffer
-) -> None:
-    item, leaf = wanted.item, wanted.leaf
-    area = grid.region(cell, leaf.shape, leaf.chunk)
-    parts = [(grid.overlap(area, shard), shard, block) for shard, block in needing]
-    if len(parts) == 1:
-        common, shard, block = parts[0]
-        window = block.window(grid.within(common, shard))
-        if window is not None and checkpoint.read_chunk_into(item, leaf, common, window):
-            return
-    values = checkpoint.read_chunk(item, leaf, cell, buffer)
-    for common, shard, block in parts:
-        block.put(grid.within(common, shard), grid.view(values, grid.within(common, area)))
 
 
 def _large_shards(arrays: list[Wanted]) -> dict[Wanted, _Shards]:

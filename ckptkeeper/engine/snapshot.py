@@ -1,11 +1,11 @@
 """A state taken apart into items and leaves, or refused before anything is written."""
 
-import functools
 import json
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import msgspec
 import numpy as np
 
 from ckptkeeper.engine import devices, shardings, tree
@@ -18,7 +18,7 @@ from ckptkeeper.format.orbax_files import JSON_FILE
 _SCALARS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
 
-class Array(NamedTuple):
+class Array(msgspec.Struct, gc=False):
     item: str
     leaf: Leaf
     value: Any
@@ -28,6 +28,12 @@ class Array(NamedTuple):
     """Whether other processes hold parts of it. Otherwise each process has its own whole copy."""
 
 
+class _Home(msgspec.Struct):
+    sharding: jax.sharding.Sharding | None = None
+    described: dict[str, Any] | None = None
+    is_global: bool = False
+
+
 class Snapshot:
     def __init__(self, state: Any, *, abstract: bool = False) -> None:
         self.items: dict[str, Item] = {}
@@ -35,7 +41,7 @@ class Snapshot:
         self.files: dict[str, bytes] = {}
         self.writers: dict[str, Files] = {}
         self._abstract = abstract
-        self._describe_sharding = functools.cache(shardings.describe)
+        self._homes: dict[Any, _Home] = {}  # thousands of leaves share a few shardings
         self._problems: list[str] = []
         try:
             for name, item in classify(state).items():
@@ -57,8 +63,8 @@ class Snapshot:
         return sum(devices.host_bytes(a.sharding, a.leaf.shape, chunks.dtype_named(a.leaf.dtype)) for a in abstract)
 
     def uses_accelerator(self) -> bool:
-        held = {array.sharding for array in self.arrays if array.leaf.kind == "jax"}
-        return any(devices.is_accelerator(device) for sharding in held for device in devices.local(sharding))
+        used = (device for home in self._homes.values() for device in devices.local(home.sharding))
+        return any(map(devices.is_accelerator, used))
 
     def _add(self, name: str, item: Tree | Json | Files) -> None:
         if problem := names.item_problem(name):
@@ -110,9 +116,18 @@ class Snapshot:
         leaf.dtype, leaf.shape = chunks.name_of(value.dtype), tuple(value.shape)
         if leaf.dtype not in chunks.DTYPES:
             raise _Unstorable(f"has the dtype {value.dtype}, which Orbax cannot read. Cast it, or view it as integers")
-        sharding = value.sharding if leaf.kind == "jax" and shardings.is_concrete(value.sharding) else None
-        self.arrays.append(Array(item, leaf, value, sharding, bool(sharding and not sharding.is_fully_addressable)))
+        home = self._home(value.sharding) if leaf.kind == "jax" else _Home()
+        leaf.sharding = home.described
+        self.arrays.append(Array(item, leaf, value, home.sharding, home.is_global))
         return leaf
+
+    def _home(self, sharding: Any) -> _Home:
+        if (home := self._homes.get(sharding)) is None:
+            home = self._homes[sharding] = _Home()
+            if shardings.is_concrete(sharding):
+                home.sharding, home.described = sharding, shardings.describe(sharding)
+                home.is_global = not sharding.is_fully_addressable
+        return home
 
     def _jax_array(self, leaf: Leaf, value: Any) -> Any:
         leaf.kind = "jax"
@@ -127,8 +142,7 @@ class Snapshot:
             raise _Unstorable("has been donated or deleted. Save the state that the train step returned")
         if is_key:
             leaf.key_impl, value = str(jax.random.key_impl(value)), jax.random.key_data(value)
-        leaf.sharding, leaf.committed = self._describe_sharding(value.sharding), value.committed
-        leaf.weak_type = value.weak_type
+        leaf.committed, leaf.weak_type = value.committed, value.weak_type
         return value
 
 

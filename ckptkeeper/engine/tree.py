@@ -3,9 +3,10 @@
 import functools
 import inspect
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import msgspec
 import numpy as np
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey, SequenceKey
 
@@ -16,7 +17,7 @@ Path = tuple[str, ...]
 EMPTY_TYPES: dict[str, type] = {"none": type(None), "dict": dict, "list": list, "tuple": tuple}
 
 
-class Node(NamedTuple):
+class Node(msgspec.Struct, gc=False):
     path: Path
     keys: str
     value: Any
@@ -27,8 +28,8 @@ def flatten(tree: Any) -> tuple[list[Node], Any]:
     flat, treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_childless)
     nodes = []
     for path, value in flat:
-        keys = [_key(key) for key in path]
-        nodes.append(Node(tuple(text for text, _ in keys), "".join(kind for _, kind in keys), value))
+        texts, kinds = zip(*map(_key, path), strict=True) if path else ((), ())
+        nodes.append(Node(texts, "".join(kinds), value))
     return nodes, treedef
 
 
@@ -49,18 +50,13 @@ def empty_kind(value: Any) -> LeafKind | None:
     """How a value that holds no state is recorded. None if it does hold some."""
     if isinstance(value, jax.Array | np.ndarray):
         return None
-    if _is_childless(value):
-        is_tuple = isinstance(value, tuple) and not hasattr(value, "_fields")
-        return (
-            "dict"
-            if isinstance(value, Mapping)
-            else "list"
-            if isinstance(value, list)
-            else "tuple"
-            if is_tuple
-            else "none"
-        )
-    return "none" if is_function(value) else None
+    if not _is_childless(value):
+        return "none" if is_function(value) else None
+    if isinstance(value, Mapping):
+        return "dict"
+    if isinstance(value, list):
+        return "list"
+    return "tuple" if isinstance(value, tuple) and not hasattr(value, "_fields") else "none"
 
 
 def is_function(value: Any) -> bool:

@@ -9,6 +9,7 @@ from ckptkeeper.engine.cutting import Chunk, cut_arrays
 from ckptkeeper.engine.snapshot import Snapshot
 from ckptkeeper.errors import StateMismatch
 from ckptkeeper.format import chunks
+from ckptkeeper.format.checksums import TRAILER
 from ckptkeeper.format.contents import label
 from ckptkeeper.memory.projection import SMALLEST_CHUNK
 from ckptkeeper.threads import map_parallel
@@ -30,10 +31,10 @@ def digests(snapshot: Snapshot) -> dict[str, str]:
     def digest(chunk: Chunk) -> bytes:
         file = buffer.take(chunk.size)
         chunk.fill(file)
-        return xxhash.xxh3_64_digest(file[: -chunks.TRAILER].data)
+        return xxhash.xxh3_64_digest(file[:-TRAILER].data)
 
     for chunk, value in zip(parts, map_parallel(digest, parts, 1), strict=True):
-        found.setdefault(label(whole[chunk.array].item, chunk.leaf.path), xxhash.xxh3_64()).update(value)
+        found.setdefault(label(chunk.item, chunk.leaf.path), xxhash.xxh3_64()).update(value)
     return {name: state.hexdigest() for name, state in found.items()}
 
 

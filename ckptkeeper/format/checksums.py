@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 DOCUMENT_LIMIT = 16 * MiB
+TRAILER = 4
+"""The size of the checksum that ends a chunk's file."""
 
 
 def crc32c(data: bytes | memoryview, previous: int = 0) -> int:

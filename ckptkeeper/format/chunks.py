@@ -10,11 +10,9 @@ from contextlib import suppress
 import ml_dtypes
 import numpy as np
 
-from ckptkeeper.format.checksums import crc32c
+from ckptkeeper.format.checksums import TRAILER, crc32c
 from ckptkeeper.format.grid import Shape
 from ckptkeeper.units import MiB
-
-TRAILER = 4
 
 DTYPES = frozenset(
     {"bool", "int4", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
@@ -22,6 +20,8 @@ DTYPES = frozenset(
     | {f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz")}
 )
 """What stock Orbax can read, in every version that is supported."""
+
+HUGE_PAGE = 2 * MiB
 
 _MADV_WIPEONFORK = 18
 _HALF_INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00}
@@ -40,10 +40,6 @@ def name_of(dtype: np.dtype) -> str:
 
 def is_float(dtype: np.dtype) -> bool:
     return "float" in name_of(dtype)
-
-
-def file_size(chunk: Shape, dtype: np.dtype) -> int:
-    return math.prod(chunk) * dtype.itemsize + TRAILER
 
 
 def elements(file: np.ndarray, chunk: Shape, dtype: np.dtype) -> np.ndarray:
@@ -84,7 +80,8 @@ def has_nan(array: np.ndarray) -> bool:
 
 def allocate(size: int) -> np.ndarray:
     """Page-aligned bytes that go back to the kernel when dropped, as `malloc`ed memory often does not."""
-    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    populate = getattr(mmap, "MAP_POPULATE", 0) if size < HUGE_PAGE else 0  # one call, and not a fault for each page
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | populate)
     # A data worker that is forked during a save would otherwise keep the staged state alive.
     for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK) if sys.platform == "linux" else ():
         with suppress(OSError):

@@ -1,5 +1,6 @@
 """A step's table of contents: its items, their leaves, and the checksum of every file."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -7,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from ckptkeeper.format.checksums import decode_json
+from ckptkeeper.format.checksums import TRAILER, decode_json
 from ckptkeeper.format.grid import Shape
 
 CONTENTS = "ckptkeeper-contents.json"
@@ -17,7 +18,7 @@ LeafKind = Literal["jax", "numpy", "numpy_scalar", "scalar", "text", "none", "di
 EMPTY_KINDS = ("none", "dict", "list", "tuple")
 
 
-class Leaf(msgspec.Struct, omit_defaults=True):
+class Leaf(msgspec.Struct, omit_defaults=True, gc=False):
     """One leaf of a tree, or one node without children."""
 
     path: tuple[str, ...]
@@ -53,9 +54,19 @@ class Leaf(msgspec.Struct, omit_defaults=True):
 
     @property
     def nbytes(self) -> int:
-        from ckptkeeper.format.chunks import dtype_named  # NumPy is too slow an import for `inspect RUN`
+        return math.prod(self.shape) * _itemsize(self.dtype) if self.dtype else 0
 
-        return math.prod(self.shape) * dtype_named(self.dtype).itemsize if self.is_array else 0
+    @property
+    def chunk_bytes(self) -> int:
+        """The size of each chunk's file."""
+        return math.prod(self.chunk) * _itemsize(self.dtype) + TRAILER
+
+
+@functools.cache
+def _itemsize(dtype: str) -> int:
+    from ckptkeeper.format.chunks import dtype_named  # NumPy is too slow an import for `inspect RUN`
+
+    return dtype_named(dtype).itemsize
 
 
 class Item(msgspec.Struct, omit_defaults=True):

@@ -62,6 +62,12 @@ def region(cell: Shape, shape: Shape, chunk: Shape) -> Region:
     return tuple(slice(at * step, min((at + 1) * step, length)) for at, length, step in sides)
 
 
+def slabs(shape: Shape, elements: int) -> Iterator[Region]:
+    """Parts of `elements` or fewer, each of which follows the last in C order."""
+    step = chunk_shape(shape, shape, elements, tuple(range(len(shape))), True)
+    return (region(cell, shape, step) for cell in cells(whole(shape), step))
+
+
 def view(array: Any, area: Region) -> Any:
     """`array[area]`, which stays an array even when it has no axes."""
     return array[(*area, ...)]
@@ -85,9 +91,15 @@ def origin(area: Region) -> Shape:
     return tuple(side.start for side in area)
 
 
-def overlap(one: Region, other: Region) -> Region:
-    """What two regions that are known to meet have in common."""
-    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
+def overlap(one: Region, other: Region) -> Region | None:
+    """What two regions have in common, if anything."""
+    common = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
+    return common if all(side.start < side.stop for side in common) else None
+
+
+def moved(inner: Region, outer: Region) -> Region:
+    """The opposite of `within`."""
+    return tuple(slice(a.start + b.start, a.stop + b.start) for a, b in zip(inner, outer, strict=True))
 
 
 def within(inner: Region, outer: Region) -> Region:

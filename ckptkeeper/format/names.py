@@ -1,23 +1,29 @@
 """Which items and leaves can have a folder of their own. Orbax escapes nothing, so the rest are refused."""
 
+import re
 from collections.abc import Iterator
 
 from ckptkeeper.format.contents import EMPTY_KINDS, Leaf, label
 from ckptkeeper.format.orbax_files import ITEM_FILES, METRICS_ITEM, STEP_METADATA
 from ckptkeeper.storage import MARKER
 
-_NAME_LIMIT = 255
-_PATH_LIMIT = 900  # object stores allow 1,024 bytes, and the run's own path needs some
+_SAFE_PATH = re.compile(
+    rb"""
+    (?=.{,901}$)        # object stores allow 1,024 bytes, and the run's own path needs some
+    (?:
+        (?!\.\.?/)
+        [^/]{1,255}
+        (?<!\.__lock)   # tensorstore refuses such a name
+        /
+    )+
+    """,
+    re.VERBOSE,
+)
 
 
 def is_safe(key: str) -> bool:
     """Whether `key` is a relative path that stays inside its folder and that every store accepts."""
-    if not key.isprintable() or len(key.encode()) > _PATH_LIMIT:
-        return False
-    return all(
-        part not in ("", ".", "..") and len(part.encode()) <= _NAME_LIMIT and not part.endswith(".__lock")
-        for part in key.split("/")
-    )
+    return key.isprintable() and _SAFE_PATH.fullmatch(key.encode() + b"/") is not None
 
 
 def item_problem(name: str) -> str | None:
@@ -37,8 +43,7 @@ def leaf_problems(item: str, leaves: list[Leaf]) -> Iterator[str]:
     folders = {name: leaf for name, leaf in names.items() if leaf.is_array and leaf.path}
     for name, leaf in folders.items():
         parts = name.split("/")
-        outer = next((folders[up] for end in range(1, len(parts)) if (up := "/".join(parts[:end])) in folders), None)
         if not is_safe(name) or parts[0] in ITEM_FILES:
             yield f"{label(item, leaf.path)}: Orbax would store it in the folder {name!r}. Rename a key"
-        elif outer:
-            yield f"{label(item, leaf.path)}: would be stored inside {label(item, outer.path)}. Rename a key"
+        elif outer := [folders[up] for end in range(1, len(parts)) if (up := "/".join(parts[:end])) in folders]:
+            yield f"{label(item, leaf.path)}: would be stored inside {label(item, outer[0].path)}. Rename a key"

@@ -15,10 +15,11 @@ TREE_METADATA = "_METADATA"
 SHARDINGS = "_sharding"
 STRINGS = "_strings.json"
 ARRAY_METADATA = "array_metadatas"
+OCDBT = "manifest.ocdbt"
 JSON_FILE = "metadata"
 METRICS_ITEM = "metrics"
 METRICS_FILE = "metrics/metrics"
-ITEM_FILES = frozenset({TREE_METADATA, SHARDINGS, STRINGS, ARRAY_METADATA, MARKER, "manifest.ocdbt", "checkpoint"})
+ITEM_FILES = frozenset({TREE_METADATA, SHARDINGS, STRINGS, ARRAY_METADATA, MARKER, OCDBT, "checkpoint"})
 
 SIGNATURE = b" \t\n"
 """Ends a step's metadata if we wrote it. It is white space, because Orbax warns of keys that it does not know."""

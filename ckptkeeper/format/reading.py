@@ -4,14 +4,14 @@ import json
 import mmap
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ckptkeeper.errors import DamagedCheckpoint
 from ckptkeeper.format import chunks, grid
-from ckptkeeper.format.checksums import crc32c, seen_twice
+from ckptkeeper.format.checksums import TRAILER, crc32c, seen_twice
 from ckptkeeper.format.contents import CONTENTS, Contents, Item, Leaf, chunk_key, decode_contents, tracked_key
 from ckptkeeper.format.orbax_files import JSON_FILE
 from ckptkeeper.storage import Store, join
@@ -20,6 +20,9 @@ from ckptkeeper.units import MiB
 
 METADATA_LIMIT = 512 * MiB
 _BLOCK = 4 * MiB
+
+Take = Callable[[grid.Region, np.ndarray], object]
+"""Is given a part of an array and its elements, which may be padded at their ends, and must not be kept."""
 
 
 def read_required(store: Store, key: str, limit: int = METADATA_LIMIT, start: int = 0) -> bytes:
@@ -47,7 +50,7 @@ class Checkpoint(ABC):
     items: Mapping[str, Item]
     checksummed: bool
     chunk_copies: int
-    """How many times its size in host memory reading a chunk takes."""
+    """How many times its size in host memory reading a piece takes."""
 
     @property
     def path(self) -> str:
@@ -56,17 +59,22 @@ class Checkpoint(ABC):
     def item_folder(self, item: str) -> str:
         return join(self.folder, item)
 
-    @abstractmethod
-    def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer) -> np.ndarray:
-        """The chunk's elements, perhaps padded, and valid until the thread next uses `buffer`."""
+    def arrays(self, only: str | None = None) -> list[tuple[str, Leaf]]:
+        """Each with its item's name. `only` picks one item."""
+        names = [name for name in self.items if only in (None, name)]
+        return [(name, leaf) for name in names for leaf in self.items[name].leaves if leaf.is_array]
 
-    def retained_bytes(self, largest_chunk: int) -> int:
+    @abstractmethod
+    def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, take: Take) -> None:
+        """Hands the chunk to `take`, in one piece or several. A piece may come again, to replace a faulty one."""
+
+    def piece_bytes(self, item: str, leaf: Leaf) -> int:
+        """The size of the largest piece that is read at once."""
+        return leaf.chunk_bytes
+
+    def retained_bytes(self, largest_piece: int) -> int:
         """The host memory that reading leaves behind."""
         return 0
-
-    def read_chunk_into(self, item: str, leaf: Leaf, area: grid.Region, out: np.ndarray) -> bool:
-        """Puts `area`, a part of one chunk, straight into `out`. False if the chunk must go through `read_chunk`."""
-        return False
 
     def files(self, items: Collection[str]) -> Iterator[tuple[str, int]]:
         """The path and size of every file of the step and of `items` that has a checksum and is not a chunk."""
@@ -113,11 +121,11 @@ class OwnCheckpoint(Checkpoint):
             raise DamagedCheckpoint(f"{self.store.path(key)} describes files that cannot be a part of the step.")
         return contents
 
-    def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer) -> np.ndarray:
+    def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, take: Take) -> None:
         key, dtype = join(self.folder, chunk_key(item, leaf, cell)), chunks.dtype_named(leaf.dtype)
-        size = chunks.file_size(leaf.chunk, dtype)
-        start = chunks.TRAILER * grid.position(cell, leaf.shape, leaf.chunk)
-        expected = leaf.checksums[start : start + chunks.TRAILER]
+        size = leaf.chunk_bytes
+        start = TRAILER * grid.position(cell, leaf.shape, leaf.chunk)
+        expected = leaf.checksums[start : start + TRAILER]
         memory = buffer.take((size // mmap.PAGESIZE + 1) * mmap.PAGESIZE)  # the spare room shows up a longer file
 
         def read() -> np.ndarray:
@@ -130,7 +138,7 @@ class OwnCheckpoint(Checkpoint):
                 raise DamagedCheckpoint(f"{self.store.path(key)} {fault}.")
             return chunks.elements(file, leaf.chunk, dtype)
 
-        return seen_twice(read)
+        take(grid.region(cell, leaf.shape, leaf.chunk), seen_twice(read))
 
     def files(self, items: Collection[str]) -> Iterator[tuple[str, int]]:
         for key, (size, _) in self._files.items():
@@ -173,5 +181,5 @@ def _is_consistent(leaf: Leaf) -> bool:
         and len(leaf.keys) == len(leaf.path)
         and len(leaf.chunk) == len(leaf.shape)
         and all(step > 0 for step in leaf.chunk)
-        and len(leaf.checksums) == chunks.TRAILER * grid.count(leaf.shape, leaf.chunk)
+        and len(leaf.checksums) == TRAILER * grid.count(leaf.shape, leaf.chunk)
     )

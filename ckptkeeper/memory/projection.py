@@ -1,7 +1,7 @@
 """The preflight: what a save or a restore will take, and whether that fits. Pure."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ckptkeeper.errors import InsufficientDisk, InsufficientMemory
@@ -15,11 +15,10 @@ ALLOWANCE = 40 * MiB
 """Threads, metadata and rounding. With the leaves' metadata and the least working set, 64 MiB at most."""
 ACCELERATOR_ALLOWANCE = GiB
 """The driver's, the compiler's and the pinned pool's share, taken once in a process."""
-ACCELERATOR_COPIES = 2
-"""What a chunk takes in the pinned pool, which grows in blocks of twice what is asked."""
 LARGEST_CHUNK = 16 * MiB
 SMALLEST_CHUNK = 4 * MiB
 
+_ACCELERATOR_COPIES = 2  # of a chunk in the pinned pool, which grows in blocks of twice what is asked
 _LEAF_METADATA = 6 * KiB
 _COPY_SECONDS = 0.1 / 1e9  # for a byte, into fresh host memory
 
@@ -40,6 +39,11 @@ class Demand:
     fixed_chunk: int = 0
     """The size of the largest chunk, where that cannot be chosen."""
     cold_accelerator: bool = False
+
+    def placed(self, resident: int, on_accelerator: bool) -> "Demand":
+        """For arrays that are still to take `resident` bytes of host memory, or that an accelerator holds."""
+        copies = self.chunk_copies + _ACCELERATOR_COPIES * on_accelerator
+        return replace(self, resident=self.resident + resident, chunk_copies=copies, cold_accelerator=on_accelerator)
 
 
 @dataclass(frozen=True)

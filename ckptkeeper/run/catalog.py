@@ -75,17 +75,18 @@ class Catalog:
         """Whether the folder of one of the run's own steps still says the same."""
         return _examine(self._store, step.folder, self._run_id).step == step
 
-    def scan(self, manifest: Manifest | None) -> Listing:
+    def scan(self, manifest: Manifest | None, *, newest_only: bool = False) -> Listing:
+        """With `newest_only`, all but the listing's last step may be missing from it."""
         with self._lock:
             self._run_id, indexed = (manifest.run_id, set(manifest.steps)) if manifest else (None, set())
             news, self.indexed = indexed - self.indexed, indexed
             for step in [step for step in self._known.values() if not step.owned and step.step in news]:
                 del self._known[step.folder]  # perhaps adopted by another process
             while True:
-                if listing := self._try_scan():
+                if listing := self._try_scan(newest_only):
                     return listing
 
-    def _try_scan(self) -> Listing | None:
+    def _try_scan(self, newest_only: bool) -> Listing | None:
         """None if a folder went away meanwhile: it looked damaged or empty, and a newer step has taken its place."""
         known, entries = self._known, self._folders()
         shadows, orbax_leftovers = _temporary([entries[name] for name in entries.keys() - known.keys()])
@@ -98,9 +99,11 @@ class Catalog:
                 return _examine(self._store, name, None)
             return _examine(self._store, name, self._run_id, shadows.get(name, ()))
 
-        # Local reads of small files hold the GIL most of the time, so threads only slow them down.
-        folders = list(map(read, unread)) if self._store.renames else map_parallel(read, unread, self._store.threads)
-        found = dict(zip(unread, folders, strict=True))
+        found = {name: read(name) for name in unread if newest_only and _number(name) == _number(unread[-1])}
+        if not any(one.step and not one.step.damage for one in found.values()):
+            # Local reads of small files hold the GIL most of the time, so threads only slow them down.
+            folders = map_parallel(read, unread, 0 if self._store.renames else self._store.threads)
+            found = dict(zip(unread, folders, strict=True))
         odd = [name for name, one in found.items() if not one.unfinished and not (one.step and one.step.owned)]
         if self._moved(odd, found, shadows):
             return None

@@ -27,7 +27,8 @@ def update_manifest(store: Store, change: Callable[[Manifest], Manifest]) -> Man
     manifest = change(before or Manifest(secrets.token_hex(16)))
     if not store.exists(RUN_ID):
         # On GCS, stock Orbax's clean-up deletes any folder of the run that lacks its marker.
-        store.replace(join(PRIVATE, MARKER), b"", None)
+        with suppress(FileExistsError):
+            store.write(join(PRIVATE, MARKER), b"")
         swap(store, RUN_ID, manifest.run_id.encode(), None)
     if data is None or manifest != before:
         swap(store, MANIFEST, encode_document(manifest), data)

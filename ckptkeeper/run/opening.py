@@ -54,7 +54,7 @@ def open_step(store: Store, folder: str) -> "Checkpoint":
         record = require_record(store, folder)
     if record and record.contents_crc32c is not None:
         return OwnCheckpoint(store, folder, record.contents_crc32c, record.items)
-    from ckptkeeper.format.foreign import ForeignCheckpoint  # tensorstore is slow to import
+    from ckptkeeper.format.foreign.checkpoint import ForeignCheckpoint  # tensorstore is slow to import
 
     return ForeignCheckpoint(store, folder, tuple(record.dropped_items) if record else ())
 
@@ -64,6 +64,8 @@ def choose(run: Run, choice: StepChoice) -> Step:
         return run.find(int(choice))
     if choice not in (None, "latest", "best"):
         raise ValueError(f"step={choice!r} must be a number, 'latest' or 'best'.")
+    if choice != "best" and (newest := run.newest()) and not newest.damage:
+        return newest
     steps = run.listing(fresh=choice == "best").steps
     if not steps:
         raise NoCheckpoint(f"There is no checkpoint at {run.store.url}. Check the path.")

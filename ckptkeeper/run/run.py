@@ -69,6 +69,11 @@ class Run:
             self._catalog.forget()
         return self._catalog.scan(self.manifest())
 
+    def newest(self) -> Step | None:
+        """Usually without reading the older ones."""
+        steps = self._catalog.scan(self.manifest(), newest_only=True).steps
+        return steps[-1] if steps else None
+
     def find(self, number: int) -> Step:
         listing = self.listing(fresh=False)
         if step := listing.find(number):

@@ -13,7 +13,7 @@ from ckptkeeper.run import layout, lease
 from ckptkeeper.run.catalog import Leftover, Listing
 from ckptkeeper.run.layout import RECORD, Record
 from ckptkeeper.run.run import Run
-from ckptkeeper.storage import MARKER, join
+from ckptkeeper.storage import MARKER, join, useful_threads
 from ckptkeeper.threads import map_parallel, try_start
 
 log = logging.getLogger("ckptkeeper")
@@ -45,7 +45,9 @@ class Writer:
         run.fence = self.lease.check
         try:
             self._reclaim()
+            run.events.add("open", host=self.lease.holder.host, pid=int(self.lease.holder.pid))
             self.run_id = run.store_policy(policy).run_id
+            run.events.flush()
         except BaseException:
             self.lease.release()
             raise
@@ -90,7 +92,7 @@ class Writer:
         """Adds `files` and the record to a draft whose other files are durable or `unsynced`, and makes it a step."""
         files = {join(draft.files, key): data for key, data in (files | {RECORD: encode_document(record)}).items()}
         with self.writing(draft):
-            threads = min(self._store.threads, 1 + len(files) // 64) if self._store.renames else self._store.threads
+            threads = useful_threads(self._store, len(files), sum(map(len, files.values())))
             map_parallel(lambda key: self._store.write(key, files[key]), list(files), threads)
             self._store.sync([*unsynced, *files])
             with self.run.editing():

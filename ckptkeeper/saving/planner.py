@@ -1,16 +1,19 @@
 """How much of each kind of memory a save may use, from readings taken just before it."""
 
+import dataclasses
 import logging
 from collections import Counter
 from collections.abc import Hashable, Mapping
+
+from msgspec.structs import replace
 
 from ckptkeeper.engine import devices
 from ckptkeeper.engine.cutting import Chunk, choose_chunk
 from ckptkeeper.engine.placement import device_room
 from ckptkeeper.engine.snapshot import Snapshot
 from ckptkeeper.errors import InsufficientDisk
-from ckptkeeper.format import chunks
-from ckptkeeper.memory.projection import ACCELERATOR_COPIES, SMALLEST_CHUNK, Budget, Demand, Projection
+from ckptkeeper.format.checksums import TRAILER
+from ckptkeeper.memory.projection import SMALLEST_CHUNK, Budget, Demand, Projection
 from ckptkeeper.preflight import Preflight
 from ckptkeeper.run.writer import Writer
 
@@ -51,16 +54,14 @@ class Planner:
 
     def _demand(self, snapshot: Snapshot) -> Demand:
         # Between processes a chunk cannot straddle shards, so a shard of nearly prime length is one large chunk.
-        smallest = [(a.leaf, choose_chunk(a, SMALLEST_CHUNK, self._processes)) for a in snapshot.arrays if a.is_global]
-        forced = max((chunks.file_size(chunk, chunks.dtype_named(leaf.dtype)) for leaf, chunk in smallest), default=0)
-        on_accelerator = snapshot.uses_accelerator()
+        spread = (array for array in snapshot.arrays if array.is_global)
+        finest = (replace(one.leaf, chunk=choose_chunk(one, SMALLEST_CHUNK, self._processes)) for one in spread)
+        forced = max((leaf.chunk_bytes for leaf in finest), default=0)
         total = snapshot.nbytes + sum(map(len, snapshot.files.values()))
-        return Demand(
+        demand = Demand(
             bytes=total // self._processes,
             leaves=len(snapshot.arrays),
             stored_bytes=max(1, total),
-            resident=snapshot.unallocated_host_bytes(),
-            chunk_copies=1 + ACCELERATOR_COPIES * on_accelerator,
-            fixed_chunk=forced if forced > SMALLEST_CHUNK + chunks.TRAILER else 0,
-            cold_accelerator=on_accelerator and not self._accelerator_used,
-        )
+            fixed_chunk=forced if forced > SMALLEST_CHUNK + TRAILER else 0,
+        ).placed(snapshot.unallocated_host_bytes(), snapshot.uses_accelerator())
+        return dataclasses.replace(demand, cold_accelerator=False) if self._accelerator_used else demand

@@ -17,8 +17,7 @@ from ckptkeeper.engine.links import Links
 from ckptkeeper.engine.side_files import store_files
 from ckptkeeper.engine.snapshot import Snapshot
 from ckptkeeper.engine.transfer import Transfer
-from ckptkeeper.format import chunks
-from ckptkeeper.format.checksums import crc32c
+from ckptkeeper.format.checksums import TRAILER, crc32c
 from ckptkeeper.format.contents import tracked_key
 from ckptkeeper.memory.processes import own_memory
 from ckptkeeper.reports import SaveReport
@@ -77,7 +76,7 @@ class Save:
         if self._links:
             self._linked = self._links.link(self._own, folder, projection.threads)
         unlinked = [chunk for chunk in self._own if chunk.pieces]
-        rooms = self._planner.device_rooms(self.draft.step, unlinked)
+        rooms = self._planner.device_rooms(self.draft.step, unlinked) if self.snapshot.uses_accelerator() else {}
         self._transfer = Transfer(store, folder, unlinked, projection.threads, rooms, projection.staged_bytes)
 
     def capture(self, wait: bool) -> bool:
@@ -126,7 +125,7 @@ class Save:
         self._planner.learn(self.projection, duration, self._transfer.held_on_device)
         if self._links:
             self._links.committed(self.draft.folder)
-        linked = sum(chunk.size - chunks.TRAILER for chunk in self._linked)
+        linked = sum(chunk.size - TRAILER for chunk in self._linked)
         return SaveReport(
             step=self.draft.step,
             path=self._store.path(self.draft.folder),

@@ -5,10 +5,10 @@ import os
 import re
 
 from ckptkeeper.errors import StorageError
-from ckptkeeper.storage.base import MARKER, Entry, File, Space, Store, join
+from ckptkeeper.storage.base import MARKER, Entry, File, Space, Store, join, useful_threads
 from ckptkeeper.storage.local import LocalStore
 
-__all__ = ["MARKER", "Entry", "File", "Location", "Space", "Store", "join", "open_store"]
+__all__ = ["MARKER", "Entry", "File", "Location", "Space", "Store", "join", "open_store", "useful_threads"]
 
 Location = str | os.PathLike[str]
 

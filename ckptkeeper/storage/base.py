@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from ckptkeeper.units import MiB
+
 MARKER = "commit_success.txt"
 """Orbax's sign of a finished folder. It is written last and removed first."""
 
@@ -66,6 +68,8 @@ class Store(Protocol):
 
     def exists(self, key: str) -> bool:
         """Whether there is a file at `key`."""
+
+    def size(self, key: str) -> int: ...
 
     def modified(self, key: str) -> float:
         """When the file was last written or touched, in seconds since the epoch."""
@@ -126,6 +130,11 @@ class Store(Protocol):
 
         For as long as only a part of the folder is there, `shadow` exists.
         """
+
+
+def useful_threads(store: Store, files: int, size: int) -> int:
+    """For files of `size` in all. A small local file is mostly Python's work, so a few are quickest on one thread."""
+    return min(store.threads, 1 + files // 64 + size // MiB) if store.renames else store.threads
 
 
 def join(*parts: str) -> str:

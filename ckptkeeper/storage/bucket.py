@@ -67,6 +67,9 @@ class BucketStore:
             return bool(key and self._service.stat(self._name(key)))
         return False
 
+    def size(self, key: str) -> int:
+        return self._service.stat(self._name(key)).size
+
     def modified(self, key: str) -> float:
         return self._service.stat(self._name(key)).modified
 

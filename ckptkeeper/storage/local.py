@@ -25,6 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _BLOCK = 4 * KiB
 _DIRECT_FROM = 256 * KiB  # smaller files are quicker through the page cache, and are synced together
+_DIRECT_READ_FROM = 32 * KiB
 _SYNC_THREADS = 16  # concurrent syncs share one journal commit
 _FIRST_PAUSE_SECONDS = 0.1
 _BUCKET_MOUNTS = {"fuse.gcsfuse", "fuse.s3fs", "fuse.rclone", "fuse.goofys", "fuse.geesefs"}
@@ -92,8 +93,10 @@ class LocalStore:
         return {"driver": "file", "path": self.path(key) + "/"}
 
     def space(self) -> Space:
-        root = Path(self.url)
-        stats = os.statvfs(next(folder for folder in (root, *root.parents) if folder.exists()))
+        folder = self.url
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+        stats = os.statvfs(folder)
         return Space(  # filesystems that keep no count report totals of zero
             bytes=stats.f_bavail * stats.f_frsize if stats.f_blocks else None,
             files=stats.f_favail if stats.f_files else None,
@@ -136,6 +139,11 @@ class LocalStore:
             return False
 
     @_retried
+    def size(self, key: str) -> int:
+        with self._open(key) as descriptor:
+            return os.fstat(descriptor).st_size
+
+    @_retried
     def modified(self, key: str) -> float:
         with self._open(key) as descriptor:  # opening makes NFS drop its cached attributes
             return os.fstat(descriptor).st_mtime
@@ -154,7 +162,7 @@ class LocalStore:
     def read_into(self, key: str, buffer: memoryview) -> int:
         with self._open(key) as descriptor:
             size = min(os.fstat(descriptor).st_size, len(buffer))
-            done = _transfer_directly(os.readv, descriptor, buffer) if size >= _DIRECT_FROM else 0
+            done = _transfer_directly(os.readv, descriptor, buffer) if size >= _DIRECT_READ_FROM else 0
             if done < size:
                 while done < size and (count := os.preadv(descriptor, [buffer[done:]], done)):
                     done += count

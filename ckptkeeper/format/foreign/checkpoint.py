@@ -1,21 +1,19 @@
-"""Reading what stock Orbax wrote, through tensorstore."""
+"""The items and trees of a stock Orbax step, from its metadata files."""
 
 import functools
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
-import tenacity
-import tensorstore as ts
 
-from ckptkeeper.errors import DamagedCheckpoint, StateMismatch, StorageError
+from ckptkeeper.errors import DamagedCheckpoint, StateMismatch
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.format import orbax_files as orbax
 from ckptkeeper.format.checksums import decode_json, seen_twice
 from ckptkeeper.format.contents import DEFAULT_ITEM, Item, Leaf, LeafKind
-from ckptkeeper.format.reading import Checkpoint, read_orbax_json, stays_inside
+from ckptkeeper.format.foreign.arrays import Arrays
+from ckptkeeper.format.foreign.streams import read_size
+from ckptkeeper.format.reading import Checkpoint, Take, read_orbax_json, stays_inside
 from ckptkeeper.storage import MARKER, Store, join
 from ckptkeeper.threads import map_parallel
 from ckptkeeper.units import MiB
@@ -24,10 +22,6 @@ T = TypeVar("T")
 
 _MALLOC_MAPS_FROM = 32 * MiB
 _KINDS: dict[str, Any] = {value_type: kind for kind, value_type in orbax.VALUE_TYPES.items()} | {"NamedTuple": "none"}
-_DAMAGE = ("DATA_LOSS", "NOT_FOUND", "INVALID_ARGUMENT", "OUT_OF_RANGE", "FAILED_PRECONDITION")
-_OUTSIDE_FAULT = re.compile(r"OS error (?!2\b)\d|os_error_code='(?!2')|http_response_code='(?!404|416)")
-_DETAILS = re.compile(r" \[(?:source locations|\w+)=")
-_OCDBT = "manifest.ocdbt"
 _TREE_HANDLERS = (
     orbax.HANDLERS["tree"],
     "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler",
@@ -93,13 +87,12 @@ class _LazyItems(Mapping[str, Item]):
 
 class ForeignCheckpoint(Checkpoint):
     checksummed = False
-    chunk_copies = 2  # as stored and decoded, then decoded and returned
 
     def __init__(self, store: Store, folder: str, dropped: tuple[str, ...] = ()) -> None:
         """`folder` is a step, or a bare item, which then counts as a step's default item."""
         self.store, self.folder = store, folder
-        self._context = ts.Context({"cache_pool#index": {"total_bytes_limit": 16_000_000}})
-        self._arrays: dict[tuple[str, str], Any] = {}
+        self.chunk_copies = 2 + store.copies  # as stored, and decoded
+        self._arrays: dict[str, Arrays] = {}
         entries = {entry.name: entry.is_folder for entry in store.entries(folder)}
         key, handlers = join(folder, orbax.STEP_METADATA), None
         if orbax.STEP_METADATA in entries:
@@ -115,26 +108,21 @@ class ForeignCheckpoint(Checkpoint):
     def item_folder(self, item: str) -> str:
         return self.folder if self._bare else join(self.folder, item)
 
-    def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer) -> np.ndarray:
-        part = self._arrays[item, leaf.name][grid.region(cell, leaf.shape, leaf.chunk)]
-        return np.asarray(self._attempt(item, leaf, lambda: part.read().result()))
+    def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, take: Take) -> None:
+        seen_twice(lambda: self._arrays[item].read_chunk(leaf, cell, buffer, take))
 
-    def retained_bytes(self, largest_chunk: int) -> int:
-        """tensorstore's threads get their buffers from malloc, which keeps a few of those that it did not map."""
-        return 6 * min(largest_chunk, _MALLOC_MAPS_FROM)
+    def piece_bytes(self, item: str, leaf: Leaf) -> int:
+        is_streamed = self._arrays[item].is_streamed(leaf)
+        return min(leaf.chunk_bytes, read_size(self.store)) if is_streamed else leaf.chunk_bytes
 
-    def read_chunk_into(self, item: str, leaf: Leaf, area: grid.Region, out: np.ndarray) -> bool:
-        # tensorstore's own casts round differently, and its 4-bit integers have other high bits.
-        if out.dtype != chunks.dtype_named(leaf.dtype) or leaf.dtype == "int4" or not out.flags.aligned:
-            return False
-        part = self._arrays[item, leaf.name][area].translate_to[0] if area else self._arrays[item, leaf.name]
-        self._attempt(item, leaf, lambda: ts.array(out, copy=False, write=True).write(part).result())
-        return True
+    def retained_bytes(self, largest_piece: int) -> int:
+        """What is read gets its buffers from malloc, which keeps a few of those that it did not map."""
+        return 6 * min(largest_piece, _MALLOC_MAPS_FROM)
 
     def _read_item(self, item: str) -> Item:
         folder, handler = self.item_folder(item), self._handlers.get(item)
         present = {entry.name for entry in self.store.entries(folder)}
-        if handler in _TREE_HANDLERS or orbax.TREE_METADATA in present or (not handler and _OCDBT in present):
+        if handler in _TREE_HANDLERS or orbax.TREE_METADATA in present or (not handler and orbax.OCDBT in present):
             return self._read_tree(item, present)
         if handler == orbax.HANDLERS["json"] and not present - {MARKER}:
             raise DamagedCheckpoint(f"{self._path(item, orbax.JSON_FILE)} is missing.")
@@ -144,7 +132,7 @@ class ForeignCheckpoint(Checkpoint):
         folder = self.item_folder(item)
         tree = self._read(join(folder, orbax.TREE_METADATA), _Tree)
         if tree.use_ocdbt is None:
-            tree.use_ocdbt = _OCDBT in present
+            tree.use_ocdbt = orbax.OCDBT in present
         leaves = [self._leaf(item, entry) for entry in tree.tree_metadata.values()]
         shardings = self._read(join(folder, orbax.SHARDINGS), dict[str, str]) if orbax.SHARDINGS in present else {}
         has_text = any(leaf.kind == "text" for leaf in leaves)
@@ -156,8 +144,11 @@ class ForeignCheckpoint(Checkpoint):
             leaf.text, leaf.key_impl = texts.get(leaf.name, ""), key_impls.get(leaf.name)
             if sharding := shardings.get(orbax.sharding_name(leaf)):
                 leaf.sharding = decode_json(sharding, dict[str, Any], self._path(item, orbax.SHARDINGS))
-        arrays = [leaf for leaf in leaves if leaf.kind in ("jax", "numpy", "scalar")]
-        map_parallel(functools.partial(self._open_array, item, tree), arrays, self.store.threads)
+        if stored := [leaf for leaf in leaves if leaf.kind in ("jax", "numpy", "scalar")]:
+            stores_fill = tree.store_array_data_equal_to_fill_value
+            arrays = Arrays(self.store, folder, ocdbt=tree.use_ocdbt, zarr3=tree.use_zarr3, stores_fill=stores_fill)
+            map_parallel(arrays.describe, stored, 0 if tree.use_ocdbt else self.store.threads)  # OCDBT has read it all
+            self._arrays[item] = arrays
         return Item("tree", leaves, self._handlers.get(item), tree.custom_metadata)
 
     def _leaf(self, item: str, entry: _Entry) -> Leaf:
@@ -181,35 +172,6 @@ class ForeignCheckpoint(Checkpoint):
         extras = {facts.param_name: facts.ext_metadata or {} for entry in listed for facts in entry.values()}
         return {name: str(extra["random_key_impl"]) for name, extra in extras.items() if "random_key_impl" in extra}
 
-    def _open_array(self, item: str, tree: _Tree, leaf: Leaf) -> None:
-        if tree.use_ocdbt:
-            base = self.store.kvstore(self.item_folder(item))
-            kvstore = {"driver": "ocdbt", "base": base, "path": leaf.name, "cache_pool": "cache_pool#index"}
-        else:
-            kvstore = self.store.kvstore(join(self.item_folder(item), leaf.name))
-        spec = {
-            "driver": "zarr3" if tree.use_zarr3 else "zarr",
-            "kvstore": kvstore,
-            "fill_missing_data_reads": not tree.store_array_data_equal_to_fill_value,
-        }
-        array = self._attempt(item, leaf, lambda: ts.open(spec, open=True, read=True, context=self._context).result())
-        leaf.dtype, leaf.shape = array.dtype.name, tuple(array.shape)
-        leaf.chunk = tuple(max(1, length) for length in array.chunk_layout.read_chunk.shape or ())
-        self._arrays[item, leaf.name] = array
-
-    def _attempt(self, item: str, leaf: Leaf, operation: Callable[[], T]) -> T:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(ValueError),
-            stop=lambda state: state.attempt_number >= (2 if _is_damage(state.outcome.exception()) else 4),  # type: ignore[union-attr]
-            wait=tenacity.wait_exponential(multiplier=0.1),
-            reraise=True,
-        )
-        try:
-            return retrying(operation)
-        except ValueError as error:
-            problem = f"{self._path(item, leaf.name)} cannot be read: {_DETAILS.split(str(error))[0]}."
-            raise (DamagedCheckpoint if _is_damage(error) else StorageError)(problem) from error
-
     def _read(self, key: str, kind: type[T]) -> T:
         try:
             return msgspec.convert(read_orbax_json(self.store, key), kind)
@@ -218,8 +180,3 @@ class ForeignCheckpoint(Checkpoint):
 
     def _path(self, item: str, file: str) -> str:
         return self.store.path(join(self.item_folder(item), file))
-
-
-def _is_damage(error: BaseException | None) -> bool:
-    """tensorstore files some failures of the system and of servers under the same codes as bad data."""
-    return str(error).startswith(_DAMAGE) and not _OUTSIDE_FAULT.search(str(error))

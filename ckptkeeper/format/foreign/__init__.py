@@ -1,0 +1,1 @@
+"""Reading what stock Orbax wrote."""
