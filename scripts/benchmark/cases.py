@@ -17,7 +17,7 @@ class Case:
     devices: int = 1
     restore_devices: int | None = None
     """Restores onto this many devices, split along another axis."""
-    saves: int = 3
+    saves: int = 4
 
 
 CASES = {
@@ -28,21 +28,26 @@ CASES = {
         ("ck.load", "verify"),
     ),
     "pi0-bfloat16": Case("pi0, bfloat16", ("pi0", 0.08, "bfloat16"), (*PAIR, "raw, direct")),
-    "pi0-8-devices": Case("pi0, 8 devices", ("pi0", 0.08), PAIR, devices=8),
+    "pi0-8-devices": Case("pi0, 8 devices", ("pi0", 0.08), (*PAIR, "bare copy"), devices=8),
     "pi0-resharded": Case("pi0, 8 devices to 2", ("pi0", 0.08), PAIR, devices=8, restore_devices=2),
     "lora": Case("pi0 LoRA", ("lora", 0.2), ("Keeper", "Keeper, links", "Orbax", "raw, direct")),
     "leaf": Case("one leaf", ("leaf", 2000), ("Keeper", "Keeper, 256 MiB", "Orbax", "raw, direct"), ("ck.load",)),
     "leaf-tenth": Case("one leaf, a tenth", ("leaf", 200), ("Keeper", "Keeper, 256 MiB", "Orbax")),
     "tiny": Case("2,000 tiny leaves", ("tiny", 2000), USUAL[:3], ("ck.load",)),
     "tiny-tenth": Case("200 tiny leaves", ("tiny", 200), PAIR),
-    "small": Case("1 MB", ("mlp", 1), USUAL[:3], ("ck.load",), saves=11),
+    "small": Case("1 MB", ("mlp", 1), (*USUAL[:3], "bare copy"), ("ck.load",), saves=11),
     "large": Case("pi0, large", ("pi0", 0.32), ("Keeper, 256 MiB", "Orbax"), saves=1),
 }
 
 ON_REQUEST = {
     "gpu": Case("pi0", ("pi0", 0.28), ("Keeper", "Keeper, no device copy", "Orbax", TUNED[2]), saves=10),
     "gpu-lora": Case("pi0 LoRA", ("lora", 1.0), ("Keeper, links", "Orbax")),
-    "bucket": Case("ten leaves, in a bucket", ("mlp", 400), ("Keeper", "stand-in", "raw, bucket"), saves=2),
+    "bucket": Case(
+        "ten leaves, in a bucket",
+        ("mlp", 400),
+        ("Keeper", "stand-in", "raw, bucket", "raw, bucket, 16 threads"),
+        saves=2,
+    ),
     "smoke": Case("smoke", ("mlp", 1), PAIR, saves=1),
 }
 

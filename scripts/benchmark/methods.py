@@ -1,5 +1,6 @@
 """The ways of saving and restoring that are compared. Each has `save`, `wait`, `restore` and `close`."""
 
+import itertools
 import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +13,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 import ckptkeeper as ck
+import ckptkeeper.format.foreign.checkpoint  # no import is timed, of Orbax's or of ours
 import ckptkeeper.orbax
 from ckptkeeper.cli import main as command_line
 from ckptkeeper.format.chunks import allocate
 from ckptkeeper.storage import open_store
+from ckptkeeper.threads import CORES, map_parallel
 
 BLOCK, THREADS = 16 * 2**20, 4
 
@@ -26,6 +29,9 @@ class Method:
 
     def prepare(self, state: Any) -> None:
         """Runs before each save, and is not timed."""
+
+    def save(self, step: int, state: Any) -> None:
+        pass
 
     def wait(self) -> None:
         pass
@@ -72,11 +78,27 @@ class Manager(Method):
         return self._manager.restore(self._manager.latest_step(), args=args)
 
 
+class Copy(Method):
+    """The shortest stall that a copy in host memory allows: every core copies, and nothing else is done."""
+
+    def prepare(self, state: Any) -> None:
+        self._copy = None
+
+    def save(self, step: int, state: Any) -> None:
+        shards = [shard.data for leaf in jax.tree.leaves(state) for shard in leaf.addressable_shards]
+        flat = [np.asarray(shard).reshape(-1).view(np.uint8) for shard in shards]
+        blocks = [data[start : start + BLOCK] for data in flat for start in range(0, len(data), BLOCK)]
+        starts = [0, *itertools.accumulate(map(len, blocks))]
+        self._copy = copy = allocate(starts[-1])
+        threads = min(CORES, starts[-1] // BLOCK)
+        map_parallel(lambda at: np.copyto(copy[starts[at] : starts[at + 1]], blocks[at]), range(len(blocks)), threads)
+
+
 class Raw(Method):
     """The storage's own speed: the same bytes, already in aligned host memory, with no checksum or metadata."""
 
     def __init__(self, directory: str, direct: bool) -> None:
-        self.directory, self._flags = directory, os.O_DIRECT if direct else 0
+        self.directory, self._flags, self._threads = directory, os.O_DIRECT if direct else 0, THREADS
 
     def prepare(self, state: Any) -> None:
         leaves = [np.asarray(leaf).reshape(-1).view(np.uint8) for leaf in jax.tree.leaves(state)]
@@ -93,7 +115,7 @@ class Raw(Method):
         return data
 
     def _each_block(self, work: Any, data: np.ndarray) -> None:
-        with ThreadPoolExecutor(THREADS) as pool:
+        with ThreadPoolExecutor(self._threads) as pool:
             list(pool.map(lambda start: work(start, data[start : start + BLOCK].data), range(0, len(data), BLOCK)))
 
     def _write(self, step: int, start: int, block: memoryview) -> None:
@@ -108,9 +130,10 @@ class Raw(Method):
 
 
 class RawBucket(Raw):
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, threads: int = THREADS) -> None:
         import tensorstore
 
+        self._threads = threads
         self._bucket = tensorstore.KvStore.open(open_store(directory).kvstore("")).result()
 
     def _write(self, step: int, start: int, block: memoryview) -> None:
@@ -139,7 +162,9 @@ METHODS = {
         save_concurrent_gb=3,
         copy_device_arrays_for_async_transfer=True,
     ),
+    "bare copy": Copy,
     "raw, buffered": partial(Raw, direct=False),
     "raw, direct": partial(Raw, direct=True),
     "raw, bucket": RawBucket,
+    "raw, bucket, 16 threads": partial(RawBucket, threads=16),
 }

@@ -36,7 +36,7 @@ def case_table(rows: list[dict]) -> str:
         if name == "step_slowdown":
             return f"{value - 1:+.1%}"
         ratio = f" ({orbax[name] / value:.1f}x)" if name in orbax and row is not orbax and value > 0 else ""
-        return f"{value:.3f} s{ratio}" if value < 1 else f"{value:.2f} s{ratio}"
+        return (f"{value * 1e3:.1f} ms" if value < 0.1 else f"{value:.{3 if value < 1 else 2}f} s") + ratio
 
     size = max(row.get("bytes", 0) for row in rows)
     title = f"{rows[0]['case']}: {size / 1e9:.1f} GB" if size > 1e9 else f"{rows[0]['case']}: {size / 1e6:.1f} MB"
@@ -58,7 +58,7 @@ def chart(rows: list[dict], file: str) -> None:
         seconds, rss = zip(*row["timeline"], strict=True)
         label, colour = lines[row["method"]]
         axes.plot(seconds, [size / 1e9 for size in rss], label=label, color=colour, linewidth=1.8)
-    axes.set_title(f"Three saves of a {rows[0]['bytes'] / 1e9:.1f} GB state, each followed by a train step", loc="left")
+    axes.set_title(f"Four saves of a {rows[0]['bytes'] / 1e9:.1f} GB state, each followed by a train step", loc="left")
     axes.set(xlabel="seconds", ylabel="extra host memory (GB)", xlim=0, ylim=0)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside lower center", ncols=3)

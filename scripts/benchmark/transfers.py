@@ -17,7 +17,7 @@ def measure(case: Case, folder: str, repeats: int) -> list[dict]:
     for _ in range(repeats):
         for method in case.methods:
             directory = f"{folder}/run"
-            if row := _save(case, method, directory):
+            if "durable" in (row := _save(case, method, directory)):
                 row |= _restore(case, method, directory)
                 for reader in readers.get(method, ()):
                     runs.setdefault(reader, []).append(_restore(case, reader, directory))
@@ -32,12 +32,13 @@ def _save(case: Case, method: str, directory: str) -> dict:
     if not (marks := watch("save", asdict(case), method, directory)):
         return {}
     start, end = marks
+    stalls = {"first_stall": end["stalls"][0], "stall": statistics.median(end["stalls"][1:] or end["stalls"])}
+    if method == "bare copy":
+        return stalls
     row = {"bytes": end["bytes"], "durable": statistics.median(end["durables"])}
     if method.startswith("raw"):
         return row
-    row |= {
-        "first_stall": end["stalls"][0],
-        "stall": statistics.median(end["stalls"][1:] or end["stalls"]),
+    row |= stalls | {
         "total_stall": sum(end["stalls"]),
         "peak_rss": end["peak"] - start["rss"],
         "left_rss": end["rss"] - start["rss"],

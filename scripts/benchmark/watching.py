@@ -22,7 +22,7 @@ def _kilobytes(file: str, name: str) -> int:
 
 
 def _touch_free_memory(size: int) -> None:
-    """A hypervisor backs a page at its first touch, which can cost more than the whole save. That is not timed."""
+    """A hypervisor may take back free pages within seconds, and backing them again can cost more than a whole save."""
     allocate(min(size, _kilobytes("/proc/meminfo", "MemFree") * 2 // 3))[::4096] = 1
 
 
@@ -35,24 +35,29 @@ def watch(task: str, case: dict, method: str, directory: str) -> list[dict] | No
     command = [sys.executable, Path(__file__).with_name("worker.py"), task, json.dumps(case), method, directory]
     worker = subprocess.Popen(command, stdin=-1, stdout=-1, text=True, env=os.environ | {"XLA_FLAGS": flags})
     process, status, marks, samples = psutil.Process(worker.pid), f"/proc/{worker.pid}/status", [], []
-    stop = threading.Event()
+    stop, sampling, paused = threading.Event(), threading.Lock(), 0.0
 
     def read() -> tuple[float, int, int]:
-        return time.monotonic(), _kilobytes(status, "VmRSS"), _kilobytes("/proc/meminfo", "Committed_AS")
+        return time.monotonic() - paused, _kilobytes(status, "VmRSS"), _kilobytes("/proc/meminfo", "Committed_AS")
 
     def sample() -> None:
         while not stop.wait(0.02):
-            samples.append(read())
+            with sampling:
+                samples.append(read())
             if _kilobytes("/proc/meminfo", "MemAvailable") < _RESERVE:
                 worker.kill()
 
     sampler = threading.Thread(target=sample)
     sampler.start()
     for line in worker.stdout:
-        if line.startswith("MARK "):
+        if line.startswith("TOUCH "):
+            with sampling:
+                began = time.monotonic()
+                _touch_free_memory(int(int(line[6:]) * (1.1 if "Orbax" not in method else 3 if task == "save" else 2)))
+                paused += time.monotonic() - began
+            print(file=worker.stdin, flush=True)
+        elif line.startswith("MARK "):
             mark = json.loads(line[5:])
-            if mark["event"] == "start":
-                _touch_free_memory(int(mark["bytes"] * (1.1 if "Orbax" not in method else 3 if task == "save" else 2)))
             samples.append(now := read())
             readings = {"rss": now[1], "commit": now[2], "peak": _kilobytes(status, "VmHWM"), "samples": samples[:]}
             marks.append(mark | readings | {"threads": process.num_threads(), "files": process.num_fds()})

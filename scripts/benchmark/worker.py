@@ -11,7 +11,7 @@ import time
 import jax
 import pi0_state
 import states
-from methods import METHODS
+from methods import METHODS, Method, Raw
 
 import ckptkeeper as ck
 
@@ -25,43 +25,63 @@ def mark(event: str, **figures: object) -> None:
     input()
 
 
+def touch_free_memory(size: int) -> None:
+    """The parent does it, so that this process's peak is left alone."""
+    print("TOUCH", size, flush=True)
+    input()
+
+
 def timed_step(state: dict) -> tuple[dict, float]:
     began = time.perf_counter()
     return jax.block_until_ready(pi0_state.train_step(state)), time.perf_counter() - began
 
 
-def warm_state(case: dict) -> tuple[dict, float]:
-    """The state after a few steps, and the time of a plain step."""
-    state, times = states.make(*case["state"]), []
-    state = jax.device_put(state, states.shardings(state, case["devices"]), donate=True)
-    for _ in range(4):
-        state, seconds = timed_step(state)
-        times.append(seconds)
-    return state, statistics.median(times[1:])
+def warm_state(case: dict) -> dict:
+    state = states.make(*case["state"])
+    return timed_step(jax.device_put(state, states.shardings(state, case["devices"]), donate=True))[0]
+
+
+def save_and_step(method: Method, step: int, state: dict) -> tuple[dict, dict[str, float]]:
+    """The next state, and the seconds from the call until the step after it ends, and until the save is durable."""
+    times = {}
+
+    def wait() -> None:
+        method.wait()
+        times["durable"] = time.perf_counter() - began
+
+    method.prepare(state)
+    touch_free_memory(0 if type(method) is Method else pi0_state.nbytes(state))
+    waiter, began = threading.Thread(target=wait), time.perf_counter()
+    method.save(step, state)
+    waiter.start()
+    if isinstance(method, Raw):
+        waiter.join()
+    state, _ = timed_step(state)
+    times["stepped"] = time.perf_counter() - began
+    if jax.default_backend() != "cpu" and waiter.is_alive():  # on CPU, more steps would only starve the writer
+        state, times["step meanwhile"] = timed_step(state)
+    waiter.join()
+    time.sleep(0.2)
+    return state, times
 
 
 def save(case: dict, name: str, directory: str) -> None:
-    state, plain = warm_state(case)
-    method, stalls, durables, slowdowns = METHODS[name](directory), [], [], []
-    mark("start", bytes=pi0_state.nbytes(state))
+    state, idle, saves = warm_state(case), [], []
+    for step in range(4):  # a plain step is timed in the same way, after a save that does nothing
+        state, times = save_and_step(Method(directory), step, state)
+        idle.append(times["stepped"])
+    method, plain = METHODS[name](directory), statistics.median(idle[1:])
+    mark("start")
     for step in range(1, case["saves"] + 1):
-        method.prepare(state)
-        began = time.perf_counter()
-        method.save(step, state)
-        waiter = threading.Thread(target=lambda b=began: (method.wait(), durables.append(time.perf_counter() - b)))
-        if name.startswith("raw"):
-            durables.append(time.perf_counter() - began)
-        else:
-            waiter.start()
-        state, _ = timed_step(state)
-        stalls.append(time.perf_counter() - began - plain)
-        if jax.default_backend() != "cpu" and waiter.is_alive():  # on CPU, more steps would only starve the writer
-            state, seconds = timed_step(state)
-            slowdowns.append(seconds / plain)
-        if waiter.ident:
-            waiter.join()
-        time.sleep(0.2)
-    mark("end", bytes=pi0_state.nbytes(state), stalls=stalls, durables=durables, step_slowdowns=slowdowns)
+        state, times = save_and_step(method, step, state)
+        saves.append(times)
+    mark(
+        "end",
+        bytes=pi0_state.nbytes(state),
+        stalls=[times["stepped"] - plain for times in saves],
+        durables=[times["durable"] for times in saves],
+        step_slowdowns=[times["step meanwhile"] / plain for times in saves if "step meanwhile" in times],
+    )
     method.close()
 
 
@@ -74,7 +94,8 @@ def restore(case: dict, name: str, directory: str) -> None:
     jax.block_until_ready(jax.numpy.zeros(1) + 1)
     method, _ = METHODS[name](directory), ck.load
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
-    mark("start", bytes=size)
+    mark("start")
+    touch_free_memory(size)
     began = time.perf_counter()
     restored = jax.block_until_ready(method.restore(target))
     seconds = time.perf_counter() - began
@@ -83,7 +104,7 @@ def restore(case: dict, name: str, directory: str) -> None:
 
 
 def soak(case: dict, name: str, directory: str) -> None:
-    state, _ = warm_state(case)
+    state = warm_state(case)
     with ck.Keeper(directory, keep=ck.Keep(last=1), save_every=1) as keeper:
         for step in range(1, case["saves"] + 1):
             state = pi0_state.train_step(state)
