@@ -16,8 +16,8 @@ from ckptkeeper.errors import (
     StepExists,
     StorageError,
 )
+from ckptkeeper.policy import Best, Keep
 from ckptkeeper.preemption import worker_init_fn
-from ckptkeeper.retention import Best, Keep
 
 if TYPE_CHECKING:
     from ckptkeeper.engine.items import Items

@@ -50,3 +50,7 @@ class Preempted(SystemExit):
         super().__init__(128 + signal)
         self.signal = Signals(signal)
         self.step = step
+
+
+def bulleted(heading: str, problems: list[str], advice: str = "") -> str:
+    return "\n".join([heading, *(f"  - {problem}" for problem in problems), advice]).rstrip()

@@ -27,11 +27,12 @@ from ckptkeeper.loading import restore
 from ckptkeeper.memory.processes import Presence
 from ckptkeeper.memory.projection import Projection
 from ckptkeeper.monitor import Monitor
+from ckptkeeper.policy import Keep
 from ckptkeeper.preemption import DEFAULT_SIGNALS
 from ckptkeeper.preflight import Preflight
 from ckptkeeper.reports import SaveHandle, SaveReport
 from ckptkeeper.resuming import Resumer
-from ckptkeeper.retention import Keep, Step
+from ckptkeeper.retention import Step
 from ckptkeeper.run.opening import StepChoice, choose, open_step
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.writer import Writer

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from ckptkeeper.cluster import Cluster
-from ckptkeeper.engine import restoring
+from ckptkeeper.engine import fitting, restoring
 from ckptkeeper.engine.matching import Options
 from ckptkeeper.engine.request import Request
 from ckptkeeper.engine.targets import Target
@@ -99,15 +99,15 @@ def restore(
     # A step is fit to resume from only if the items that no state holds are intact too.
     files = [key for key, _ in checkpoint.files(checkpoint.items if resuming else request.items)]
     arrays, in_place = request.wanted, options.in_place
-    projection = preflight.restore(checkpoint.path, restoring.demand(checkpoint, arrays))
-    if resuming and not in_place and (not projection.ok or restoring.device_shortfall(arrays)):
+    projection = preflight.restore(checkpoint.path, fitting.demand(checkpoint, arrays))
+    if resuming and not in_place and (not projection.ok or fitting.device_shortfall(arrays)):
         log.info("There is no room for two states, so the restored one takes the memory of the one given to resume.")
         in_place = True
     if in_place:
-        restoring.take_over_targets(arrays)
-        projection = preflight.restore(checkpoint.path, restoring.demand(checkpoint, arrays))
+        fitting.take_over_targets(arrays)
+        projection = preflight.restore(checkpoint.path, fitting.demand(checkpoint, arrays))
     projection.check()
-    if shortfall := restoring.device_shortfall(arrays):
+    if shortfall := fitting.device_shortfall(arrays):
         device, need, free = shortfall
         raise InsufficientMemory(
             f"Cannot restore {checkpoint.path}: it needs {format_size(need)} on {device}, and {format_size(free)} is "

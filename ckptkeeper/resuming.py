@@ -10,9 +10,8 @@ import msgspec
 
 from ckptkeeper.cluster import Cluster
 from ckptkeeper.engine.matching import Options
-from ckptkeeper.engine.snapshot import bulleted
 from ckptkeeper.engine.targets import Target
-from ckptkeeper.errors import DamagedCheckpoint
+from ckptkeeper.errors import DamagedCheckpoint, bulleted
 from ckptkeeper.loading import restore
 from ckptkeeper.preflight import Preflight
 from ckptkeeper.retention import Step, last_good

@@ -1,123 +1,15 @@
 """Which steps stay, and why. Pure: the library, `inspect` and `prune` all ask `decide`."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
-from ckptkeeper.units import Duration, Size, format_duration, format_size, parse_count, parse_duration, parse_size
-
-_SOUNDS_LIKE_A_GAIN = re.compile(r"(?!.*(loss|err)).*(acc|success|reward|return|f1|auc|bleu)", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Best:
-    """Keeps the `n` steps with the lowest (`mode="min"`) or highest (`"max"`) value of a metric.
-
-    The mode is "min" unless given. A name like `accuracy` needs one, since "min" would keep its worst step.
-    """
-
-    metric: str
-    n: int = 1
-    mode: Literal["min", "max"] | None = None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.metric, str) or not self.metric:
-            raise ValueError(f"Best needs a metric's name, not {self.metric!r}.")
-        if self.mode is None and _SOUNDS_LIKE_A_GAIN.match(self.metric):
-            raise ValueError(f"best={self.metric!r} needs a mode: '{self.metric}:max' as text, or else mode='max'.")
-        object.__setattr__(self, "mode", self.mode or "min")
-        if self.mode not in ("min", "max"):
-            raise ValueError(f"mode={self.mode!r} must be 'min' or 'max'.")
-        object.__setattr__(self, "n", parse_count(self.n, "n"))
-
-    def rank(self, steps: Iterable["Step"]) -> list["Step"]:
-        """The steps that have a finite value of the metric, best first. The newer wins a tie."""
-        sign = 1 if self.mode == "min" else -1
-        scored = [(sign * value, step) for step in steps if (value := step.metrics.get(self.metric)) is not None]
-        return [step for _, step in sorted(scored, key=lambda pair: (pair[0], -pair[1].step))]
-
-
-@dataclass(frozen=True, init=False)
-class Keep:
-    """A retention policy. Rules add up: a step stays if any of them wants it.
-
-    >>> print(Keep(last=2, every=5000, within="6h"))
-    last 2, every 5000, within 6 h
-
-    Args:
-        last: The newest so many steps.
-        every: Steps that are multiples of this.
-        best: One `Best`, or several.
-        within: Steps saved at most this long before the newest.
-        max_bytes: Drops the least valuable of the kept steps until they fit. Alone, it keeps what fits.
-        archive_items: Steps kept only by `every` or `best` are thinned to these items.
-    """
-
-    last: int | None
-    every: int | None
-    best: tuple[Best, ...]
-    within: float | None
-    max_bytes: int | None
-    archive_items: tuple[str, ...]
-
-    def __init__(
-        self,
-        last: int | None = None,
-        every: int | None = None,
-        best: Best | Iterable[Best] | None = None,
-        within: Duration | None = None,
-        max_bytes: Size | None = None,
-        archive_items: str | Iterable[str] | None = None,
-    ) -> None:
-        vars(self).update(
-            last=None if last is None else parse_count(last, "last"),
-            every=None if every is None else parse_count(every, "every"),
-            best=_several(best, Best, "best"),
-            within=None if within is None else parse_duration(within, "within"),
-            max_bytes=None if max_bytes is None else parse_size(max_bytes, "max_bytes"),
-            archive_items=_several(archive_items, str, "archive_items"),
-        )
-        if not self.selects and self.max_bytes is None:
-            raise ValueError(
-                "Keep() needs a rule: last, every, best, within or max_bytes. To keep all steps, use Keep(every=1)."
-            )
-
-    @property
-    def selects(self) -> bool:
-        """Whether any rule picks steps, as `max_bytes` does not."""
-        return bool(self.last or self.every or self.best or self.within is not None)
-
-    def to_json(self) -> dict[str, Any]:
-        rules = ((rule.name, getattr(self, rule.name)) for rule in fields(self))
-        return msgspec.to_builtins({name: value for name, value in rules if value not in (None, ())})
-
-    @classmethod
-    def from_json(cls, rules: Mapping[str, Any]) -> "Keep":
-        return cls(**{**rules, "best": [Best(**best) for best in rules.get("best", ())]})
-
-    def __str__(self) -> str:
-        parts = [
-            self.last and f"last {self.last}",
-            self.every and f"every {self.every}",
-            *(f"best {best.n} by {best.mode} {best.metric}" for best in self.best),
-            self.within is not None and f"within {format_duration(self.within)}",
-            self.max_bytes is not None and f"at most {format_size(self.max_bytes)}",
-            self.archive_items and f"archive {' + '.join(self.archive_items)}",
-        ]
-        return ", ".join(part for part in parts if part)
-
-
-def _several(value: Any, kind: type, setting: str) -> tuple[Any, ...]:
-    single = isinstance(value, kind) or not isinstance(value, Iterable)
-    values = () if value is None else (value,) if single else tuple(value)
-    if not all(isinstance(one, kind) for one in values):
-        raise ValueError(f"{setting}={value!r} must be a {kind.__name__} or a list of them.")
-    return values
+from ckptkeeper.policy import Best, Keep
+from ckptkeeper.units import format_duration, format_size
 
 
 class Step(msgspec.Struct, frozen=True, gc=False):
@@ -192,6 +84,13 @@ class Decision:
 def total_bytes(steps: Iterable[Step]) -> int:
     """What the steps take together, counting shared files once."""
     return _Usage(steps).total
+
+
+def rank(steps: Iterable[Step], rule: Best) -> list[Step]:
+    """The steps that have a finite value of the rule's metric, best first. The newer wins a tie."""
+    sign = 1 if rule.mode == "min" else -1
+    scored = [(sign * value, step) for step in steps if (value := step.metrics.get(rule.metric)) is not None]
+    return [step for _, step in sorted(scored, key=lambda pair: (pair[0], -pair[1].step))]
 
 
 def last_good(steps: Sequence[Step]) -> Step | None:
@@ -274,7 +173,7 @@ def _selections(ours: list[Step], policy: Keep | None, warnings: list[str]) -> t
     if policy.every:
         archived = dict.fromkeys((s.folder for s in ours if s.step % policy.every == 0), (f"every {policy.every}",))
     for rule in policy.best:
-        _note(best, rule.rank(ours)[: rule.n], f"best {rule.metric}")
+        _note(best, rank(ours, rule)[: rule.n], f"best {rule.metric}")
         if ours and not any(rule.metric in step.metrics for step in ours):
             seen = sorted({name for step in ours for name in step.metrics})
             warnings.append(

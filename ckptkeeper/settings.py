@@ -8,8 +8,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ckptkeeper.memory.projection import Budget
+from ckptkeeper.policy import Best, Keep
 from ckptkeeper.preemption import DEFAULT_SIGNALS
-from ckptkeeper.retention import Best, Keep
 from ckptkeeper.units import KiB, parse_count, parse_duration, parse_size
 
 KEEP_RULES = [rule.name for rule in fields(Keep)]

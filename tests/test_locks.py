@@ -245,7 +245,7 @@ def test_a_filesystem_without_flock_hard_links_or_direct_io_works(run, monkeypat
         fcntl, "fcntl", lambda fd, command, flags=0: unsupported() if flags else real(fd, command, flags)
     )
     state = {"w": state_at(1)["w"].repeat(100)}
-    monkeypatch.setattr("ckptkeeper.storage.local._DIRECT_FROM", 64)
+    monkeypatch.setattr("ckptkeeper.storage.uncached._DIRECT_FROM", 64)
     save_steps(run, [1, 2], lambda _: state, keep=LAST, link_unchanged=True)
     assert step_folders(run) == [2]
     assert_same(ck.load(run), state)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from ckptkeeper import Best, Keep
-from ckptkeeper.retention import Step, decide, total_bytes
+from ckptkeeper.retention import Step, decide, rank, total_bytes
 
 HOUR = 3600
 LOSS = [0.9, 0.5, 0.3, None, 0.4, 0.3, 0.6, 0.7, 0.8, 0.85]
@@ -186,7 +186,7 @@ def test_no_policy_touches_a_protected_step_and_a_second_prune_spares_them_too(h
     protected = [one for one in history if one.pinned or one.damage or not one.owned] + resumable[-1:]
     protected += sorted(counted, key=lambda one: (one.nan_leaves, -one.step))[:1]
     ours = [one for one in history if one.owned and not one.damage]
-    best = {one.step for rule in policy.best for one in rule.rank(ours)[: rule.n]}
+    best = {one.step for rule in policy.best for one in rank(ours, rule)[: rule.n]}
     for _ in range(2):
         kept = outcome(history, policy)
         assert {one.step for one in protected} <= set(kept) and best <= set(map(abs, kept))

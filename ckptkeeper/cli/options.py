@@ -4,7 +4,8 @@ from argparse import Namespace
 from typing import Any
 
 from ckptkeeper.config import read_config
-from ckptkeeper.retention import Keep, Step
+from ckptkeeper.policy import Keep
+from ckptkeeper.retention import Step
 from ckptkeeper.settings import KEEP_RULES, SETTINGS, parse_keep
 
 

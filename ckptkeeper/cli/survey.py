@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from ckptkeeper.retention import Decision, Keep, Step, Verdict, decide, total_bytes
+from ckptkeeper.policy import Keep
+from ckptkeeper.retention import Decision, Step, Verdict, decide, total_bytes
 from ckptkeeper.run.layout import TEMPORARY
 from ckptkeeper.run.run import Aside, Run
 from ckptkeeper.storage import File

@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from ckptkeeper.engine import tree
 from ckptkeeper.engine.items import Items
 from ckptkeeper.engine.matching import Matcher, Options, Wanted
-from ckptkeeper.engine.snapshot import bulleted
 from ckptkeeper.engine.targets import Target, TargetTree
-from ckptkeeper.errors import NoCheckpoint, StateMismatch
+from ckptkeeper.errors import NoCheckpoint, StateMismatch, bulleted
 from ckptkeeper.format.contents import DEFAULT_ITEM, Leaf
 from ckptkeeper.format.reading import Checkpoint
 

@@ -17,8 +17,7 @@ from ckptkeeper.engine.matching import Wanted
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.format.checksums import TRAILER
 from ckptkeeper.format.reading import Checkpoint
-from ckptkeeper.memory.projection import LARGEST_CHUNK, Demand, Projection
-from ckptkeeper.preflight import reading_demand
+from ckptkeeper.memory.projection import LARGEST_CHUNK, Projection
 from ckptkeeper.storage import useful_threads
 from ckptkeeper.threads import batches, map_parallel
 from ckptkeeper.units import MiB
@@ -26,45 +25,6 @@ from ckptkeeper.units import MiB
 _SMALL = 2 * MiB
 
 _Shards = list[tuple[grid.Region, Any]]
-
-
-def demand(checkpoint: Checkpoint, arrays: list[Wanted]) -> Demand:
-    on_accelerator = any(wanted.sharding and not devices.in_host_memory(wanted.sharding) for wanted in arrays)
-    reading = reading_demand(checkpoint, [(wanted.item, wanted.leaf) for wanted in arrays])
-    return reading.placed(sum(map(_resident, arrays)), on_accelerator)
-
-
-def device_shortfall(arrays: list[Wanted]) -> tuple[devices.Device, int, int] | None:
-    """An accelerator that cannot hold its shards, with the bytes that they need and the bytes that it has free."""
-    needs: dict[devices.Device, int] = {}
-    for wanted in arrays:
-        if wanted.sharding and not devices.in_host_memory(wanted.sharding):
-            size = math.prod(wanted.sharding.shard_shape(wanted.leaf.shape)) * wanted.dtype.itemsize
-            for device in wanted.sharding.addressable_devices:
-                needs[device] = needs.get(device, 0) + size
-    for device, need in needs.items():
-        stats = devices.memory_stats(device) or {}
-        if "bytes_limit" in stats and need > (free := stats["bytes_limit"] - stats.get("bytes_in_use", 0)):
-            return device, need, free
-    return None
-
-
-def take_over_targets(arrays: list[Wanted]) -> None:
-    """Deletes the target's JAX arrays, and marks its NumPy arrays to be filled where they are."""
-    taken: list[np.ndarray] = []
-    for wanted in arrays:
-        if not wanted.slot or (old := wanted.slot.value()) is None:
-            continue
-        if wanted.slot.kind == "jax" and not old.is_deleted():
-            old.delete()
-        elif wanted.slot.kind == wanted.form == "numpy" and old.flags.writeable and old.dtype == wanted.dtype:
-            # Memory that is shared, by a broadcast view's elements or by two leaves, can hold only one value.
-            is_broadcast = any(
-                stride == 0 and length > 1 for stride, length in zip(old.strides, old.shape, strict=True)
-            )
-            if not is_broadcast and not any(np.shares_memory(old, other) for other in taken):
-                wanted.into = old
-                taken.append(old)
 
 
 def read_arrays(
@@ -213,9 +173,3 @@ def _weakened(value: jax.Array, committed: bool) -> jax.Array:
 
 def _weaken(value: jax.Array, zero: complex) -> jax.Array:
     return jax.lax.full_like(zero, zero, shape=value.shape).at[...].set(value)  # an update keeps its operand's type
-
-
-def _resident(wanted: Wanted) -> int:
-    if wanted.sharding:
-        return devices.host_bytes(wanted.sharding, wanted.leaf.shape, wanted.dtype)
-    return math.prod(wanted.leaf.shape) * wanted.dtype.itemsize if wanted.into is None else 0

@@ -10,7 +10,7 @@ import numpy as np
 
 from ckptkeeper.engine import devices, shardings, tree
 from ckptkeeper.engine.items import Files, Json, Tree, classify
-from ckptkeeper.errors import StateMismatch
+from ckptkeeper.errors import StateMismatch, bulleted
 from ckptkeeper.format import chunks, names
 from ckptkeeper.format.contents import Item, Leaf, label
 from ckptkeeper.format.orbax_files import JSON_FILE
@@ -144,10 +144,6 @@ class Snapshot:
             leaf.key_impl, value = str(jax.random.key_impl(value)), jax.random.key_data(value)
         leaf.committed, leaf.weak_type = value.committed, value.weak_type
         return value
-
-
-def bulleted(heading: str, problems: list[str], advice: str = "") -> str:
-    return "\n".join([heading, *(f"  - {problem}" for problem in problems), advice]).rstrip()
 
 
 class _Unstorable(Exception):

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from ckptkeeper.errors import DamagedCheckpoint, StorageError
 from ckptkeeper.format.checksums import DOCUMENT_LIMIT, decode_document, encode_document, seen_twice
-from ckptkeeper.retention import Keep
+from ckptkeeper.policy import Keep
 from ckptkeeper.run.layout import MANIFEST, PRIVATE, RECORD, RUN_ID, Manifest, Record
 from ckptkeeper.storage import MARKER, Store, join
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from ckptkeeper.errors import DamagedCheckpoint, NoCheckpoint
 from ckptkeeper.format.contents import CONTENTS
 from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
-from ckptkeeper.retention import Step
+from ckptkeeper.retention import Step, rank
 from ckptkeeper.run import layout
 from ckptkeeper.run.catalog import written_by_us
 from ckptkeeper.run.documents import read_record, require_record
@@ -76,6 +76,6 @@ def choose(run: Run, choice: StepChoice) -> Step:
     policy = run.policy()
     if not policy or not policy.best:
         raise NoCheckpoint(f"{run.store.url} has no best step: its policy has no Best rule. Name a step instead.")
-    if ranked := policy.best[0].rank(steps):
+    if ranked := rank(steps, policy.best[0]):
         return ranked[0]
     raise NoCheckpoint(f"No step of {run.store.url} has a finite {policy.best[0].metric!r}. Name a step instead.")

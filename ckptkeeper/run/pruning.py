@@ -6,7 +6,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ckptkeeper.errors import DamagedCheckpoint, InsufficientDisk, RunLocked, StorageError
-from ckptkeeper.retention import Decision, Keep, Step, Verdict, decide
+from ckptkeeper.policy import Keep
+from ckptkeeper.retention import Decision, Step, Verdict, decide
 from ckptkeeper.run import layout, lease
 from ckptkeeper.run.catalog import Catalog, Leftover, Listing
 from ckptkeeper.run.documents import read_record, update_record

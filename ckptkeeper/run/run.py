@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from ckptkeeper.errors import CheckpointError, InsufficientDisk, NoCheckpoint, StorageError
 from ckptkeeper.format.checksums import encode_document
-from ckptkeeper.retention import Decision, Keep, Step, Verdict
+from ckptkeeper.policy import Keep
+from ckptkeeper.retention import Decision, Step, Verdict
 from ckptkeeper.run import layout, lease, pruning
 from ckptkeeper.run.catalog import Catalog, Leftover, Listing
 from ckptkeeper.run.documents import (

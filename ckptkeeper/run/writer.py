@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ckptkeeper.errors import CheckpointError, NoCheckpoint, StepExists, StorageError
 from ckptkeeper.format.checksums import encode_document
-from ckptkeeper.retention import Keep, Step
+from ckptkeeper.policy import Keep
+from ckptkeeper.retention import Step
 from ckptkeeper.run import layout, lease
 from ckptkeeper.run.catalog import Leftover, Listing
 from ckptkeeper.run.layout import RECORD, Record

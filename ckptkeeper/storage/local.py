@@ -1,13 +1,11 @@
 """The storage protocol on a filesystem. It needs neither flock, hard links nor O_DIRECT."""
 
 import errno
-import fcntl
 import functools
 import os
 import secrets
 import shutil
 import stat
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,15 +15,13 @@ import psutil
 import tenacity
 
 from ckptkeeper.errors import InsufficientDisk, StorageError
+from ckptkeeper.storage import uncached
 from ckptkeeper.storage.base import CLAIM, MARKER, Entry, File, Space, join
 from ckptkeeper.threads import CORES, map_parallel
-from ckptkeeper.units import KiB, format_size
+from ckptkeeper.units import MiB, format_size
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_BLOCK = 4 * KiB
-_DIRECT_FROM = 256 * KiB  # smaller files are quicker through the page cache, and are synced together
-_DIRECT_READ_FROM = 32 * KiB
 _SYNC_THREADS = 16  # concurrent syncs share one journal commit
 _FIRST_PAUSE_SECONDS = 0.1
 _BUCKET_MOUNTS = {"fuse.gcsfuse", "fuse.s3fs", "fuse.rclone", "fuse.goofys", "fuse.geesefs"}
@@ -161,26 +157,18 @@ class LocalStore:
     @_retried
     def read_into(self, key: str, buffer: memoryview) -> int:
         with self._open(key) as descriptor:
-            size = min(os.fstat(descriptor).st_size, len(buffer))
-            done = _transfer_directly(os.readv, descriptor, buffer) if size >= _DIRECT_READ_FROM else 0
-            if done < size:
-                while done < size and (count := os.preadv(descriptor, [buffer[done:]], done)):
-                    done += count
-                _drop_from_cache(descriptor)
-            return done
+            return uncached.read_into(descriptor, buffer)
 
     @_retried
     def write(self, key: str, data: bytes | memoryview) -> None:
-        view = memoryview(data)
         with self._create(key) as descriptor:
-            done = _transfer_directly(os.writev, descriptor, view) if len(view) >= _DIRECT_FROM else 0
-            _write_through_cache(descriptor, view[done:])
+            uncached.write(descriptor, memoryview(data))
 
     @_retried
     def upload(self, key: str, source: Path) -> None:
         with open(source, "rb") as file, self._create(key) as descriptor:
-            while block := file.read(16 * _DIRECT_FROM):
-                _write_through_cache(descriptor, memoryview(block))
+            while block := file.read(4 * MiB):
+                uncached.append(descriptor, memoryview(block))
 
     def link(self, source: str, key: str) -> bool:
         with suppress(OSError):
@@ -197,10 +185,10 @@ class LocalStore:
                 folders.add(key)
         paths = [self.path(key) for key in (*keys, *folders)]
         if len(keys) > 1:
-            map_parallel(_sync, paths, min(_SYNC_THREADS, 1 + len(paths) // 6))
+            map_parallel(uncached.sync, paths, min(_SYNC_THREADS, 1 + len(paths) // 6))
         else:
             for path in paths:
-                _sync(path)
+                uncached.sync(path)
 
     @_translated
     def replace(self, key: str, data: bytes, expected: bytes | None) -> bool:
@@ -208,13 +196,13 @@ class LocalStore:
         _make_durably(os.path.dirname(self.path(key)))
         try:
             self.write(draft, data)
-            _sync(self.path(draft))
+            uncached.sync(self.path(draft))
             if (self.read(key) if self.exists(key) else None) != expected:
                 return False
             os.replace(self.path(draft), self.path(key))
         finally:
             self.delete(draft)
-        _sync(os.path.dirname(self.path(key)))
+        uncached.sync(os.path.dirname(self.path(key)))
         return True
 
     @_retried
@@ -248,7 +236,7 @@ class LocalStore:
             return self._move_by_copying(folder, destination, shadow)
         os.rename(source, target)
         for parent in dict.fromkeys(map(os.path.dirname, (target, source))):
-            _sync(parent)
+            uncached.sync(parent)
 
     def _move_by_copying(self, folder: str, destination: str, shadow: str) -> None:
         """The mount's own rename goes file by file, and would leave a part under each name if interrupted."""
@@ -317,43 +305,4 @@ def _make_durably(path: str) -> None:
     missing = [up for up in (Path(path), *Path(path).parents) if not up.exists()]
     os.makedirs(path, exist_ok=True)
     for folder in missing:
-        _sync(str(folder.parent))
-
-
-def _transfer_directly(transfer: Callable[[int, list[memoryview]], int], descriptor: int, buffer: memoryview) -> int:
-    """Moves whole blocks past the page cache, and returns how many bytes. Zero if the filesystem will not."""
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0))
-        return transfer(descriptor, [buffer[: len(buffer) // _BLOCK * _BLOCK]])
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
-            raise
-        return 0
-    finally:
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-
-
-def _write_through_cache(descriptor: int, data: memoryview) -> None:
-    done = 0
-    while done < len(data):
-        done += os.write(descriptor, data[done:])
-    if done >= _DIRECT_FROM:  # dirty pages count against the job's memory until they are written out
-        os.fsync(descriptor)
-        _drop_from_cache(descriptor)
-
-
-def _drop_from_cache(descriptor: int) -> None:
-    if sys.platform == "linux":
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def _sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-        _drop_from_cache(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):  # some mounts cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
+        uncached.sync(str(folder.parent))
