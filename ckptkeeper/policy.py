@@ -28,7 +28,7 @@ class Best:
             raise ValueError(f"Best needs a metric's name, not {self.metric!r}.")
         if self.mode is None and _SOUNDS_LIKE_A_GAIN.match(self.metric):
             raise ValueError(f"best={self.metric!r} needs a mode: '{self.metric}:max' as text, or else mode='max'.")
-        object.__setattr__(self, "mode", self.mode or "min")
+        object.__setattr__(self, "mode", "min" if self.mode is None else self.mode)
         if self.mode not in ("min", "max"):
             raise ValueError(f"mode={self.mode!r} must be 'min' or 'max'.")
         object.__setattr__(self, "n", parse_count(self.n, "n"))

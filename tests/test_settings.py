@@ -204,3 +204,10 @@ def test_the_example_configs_serve_a_keeper_and_the_command_line(tmp_path, monke
         keeper.save(1, ck.Items(params=state_at(1)), metrics={"loss": 1, "eval/success": 0})
     assert f"Policy (stored): {policy} " in cli("prune", "--config", file).words
     assert "A save fits." in cli("preflight", "--config", file).out
+
+
+@pytest.mark.parametrize("metric", ["eval/success", "loss"])
+def test_an_empty_mode_is_not_taken_for_min(tmp_path, metric):
+    (file := tmp_path / "run.toml").write_text(f'[[keep.best]]\nmetric = "{metric}"\nmode = " "\n')
+    with pytest.raises(ValueError, match="mode='' must be 'min' or 'max'"):
+        ck.Keeper.from_config(file, directory=tmp_path / "run")
