@@ -192,3 +192,25 @@ def test_a_fallback_does_not_hold_the_half_restored_state(run):
     """
     ((step, extra),) = measure(code, run)
     assert step == 1 and extra < 64 * MiB + ALLOWANCE
+
+
+def test_copies_go_back_to_the_kernel_as_they_are_written(run):
+    code = """
+        import threading
+        from ckptkeeper.engine import transfer
+        from ckptkeeper.storage.local import LocalStore
+        transfer._MAPPING, transfer.chunks.HUGE_PAGE = 32 * MiB, 4096
+        write, returned, levels = LocalStore.write, threading.Event(), []
+        def watched(store, key, data):
+            if len(data) > MiB and returned.wait(20):
+                levels.append(status("RssAnon") - before)
+            write(store, key, data)
+        state = {f"{n:03}": np.ones(2 * MiB if n % 2 else 9, np.uint8) for n in range(256)}
+        with ck.Keeper(run) as keeper:
+            LocalStore.write, before = watched, status("RssAnon")
+            keeper.save(1, state)
+            returned.set()
+        print(json.dumps([levels[0], levels[-1]]))
+    """
+    ((first, last),) = measure(code, run)
+    assert first > 250 * MiB and last < first / 2

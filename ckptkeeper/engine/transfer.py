@@ -34,9 +34,10 @@ class Transfer:
         self._staging: dict[Chunk, np.ndarray] = {}
         self._written: list[np.ndarray | None] = []
         self._host_room = host_room - host_room // _MAPPING * chunks.HUGE_PAGE
+        own = sorted(own, key=lambda chunk: chunk.size < _WORTH_A_THREAD)  # copied, written and freed in this order
         self._assign(own, rooms)
         urgency = ("direct", "host", "device").index
-        self._order = sorted(own, key=lambda chunk: (urgency(self._places[chunk]), chunk.size < _WORTH_A_THREAD))
+        self._order = sorted(own, key=lambda chunk: urgency(self._places[chunk]))
         self._buffer = chunks.ThreadBuffer()
         self._changed = threading.Condition()
         self._uncaptured = set(own)
