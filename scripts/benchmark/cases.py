@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 PAIR = ("Keeper", "Orbax")
 USUAL = ("Keeper", "stand-in", "Orbax", "raw, direct")
+FLOORS = ("raw, direct", "bare copy", "bare copy, beside raw")
 TUNED = ("Orbax, uncompressed", "Orbax, plain chunks", "Orbax, low memory")
 
 
@@ -27,10 +28,10 @@ CASES = {
         ("Keeper", "Keeper, 256 MiB", "stand-in", "Orbax", *TUNED, "raw, buffered", "raw, direct"),
         ("ck.load", "verify"),
     ),
-    "pi0-bfloat16": Case("pi0, bfloat16", ("pi0", 0.08, "bfloat16"), (*PAIR, "raw, direct")),
-    "pi0-8-devices": Case("pi0, 8 devices", ("pi0", 0.08), (*PAIR, "bare copy"), devices=8),
+    "pi0-bfloat16": Case("pi0, bfloat16", ("pi0", 0.08, "bfloat16"), (*PAIR, *FLOORS)),
+    "pi0-8-devices": Case("pi0, 8 devices", ("pi0", 0.08), (*PAIR, *FLOORS), devices=8),
     "pi0-resharded": Case("pi0, 8 devices to 2", ("pi0", 0.08), PAIR, devices=8, restore_devices=2),
-    "lora": Case("pi0 LoRA", ("lora", 0.2), ("Keeper", "Keeper, links", "Orbax", "raw, direct")),
+    "lora": Case("pi0 LoRA", ("lora", 0.2), ("Keeper", "Keeper, links", "Orbax", *FLOORS)),
     "leaf": Case("one leaf", ("leaf", 2000), ("Keeper", "Keeper, 256 MiB", "Orbax", "raw, direct"), ("ck.load",)),
     "leaf-tenth": Case("one leaf, a tenth", ("leaf", 200), ("Keeper", "Keeper, 256 MiB", "Orbax")),
     "tiny": Case("2,000 tiny leaves", ("tiny", 2000), USUAL[:3], ("ck.load",)),

@@ -129,6 +129,21 @@ class Raw(Method):
             assert file.readinto(block) == len(block)
 
 
+class CopyBesideRaw(Copy):
+    """Both at once, and a train step after the copy, as in an asynchronous save. They share cores and memory."""
+
+    def __init__(self, directory: str) -> None:
+        self._raw, self._pool = Raw(directory, direct=True), ThreadPoolExecutor(1)
+
+    def prepare(self, state: Any) -> None:
+        super().prepare(state)
+        self._raw.prepare(state)
+
+    def save(self, step: int, state: Any) -> None:
+        self.wait = self._pool.submit(self._raw.save, step, None).result
+        super().save(step, state)
+
+
 class RawBucket(Raw):
     def __init__(self, directory: str, threads: int = THREADS) -> None:
         import tensorstore
@@ -163,6 +178,7 @@ METHODS = {
         copy_device_arrays_for_async_transfer=True,
     ),
     "bare copy": Copy,
+    "bare copy, beside raw": CopyBesideRaw,
     "raw, buffered": partial(Raw, direct=False),
     "raw, direct": partial(Raw, direct=True),
     "raw, bucket": RawBucket,

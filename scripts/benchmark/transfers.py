@@ -17,7 +17,7 @@ def measure(case: Case, folder: str, repeats: int) -> list[dict]:
     for _ in range(repeats):
         for method in case.methods:
             directory = f"{folder}/run"
-            if "durable" in (row := _save(case, method, directory)):
+            if (row := _save(case, method, directory)) and not method.startswith("bare"):
                 row |= _restore(case, method, directory)
                 for reader in readers.get(method, ()):
                     runs.setdefault(reader, []).append(_restore(case, reader, directory))
@@ -33,9 +33,9 @@ def _save(case: Case, method: str, directory: str) -> dict:
         return {}
     start, end = marks
     stalls = {"first_stall": end["stalls"][0], "stall": statistics.median(end["stalls"][1:] or end["stalls"])}
-    if method == "bare copy":
-        return stalls
     row = {"bytes": end["bytes"], "durable": statistics.median(end["durables"])}
+    if method.startswith("bare"):
+        return stalls | (row if "raw" in method else {})
     if method.startswith("raw"):
         return row
     row |= stalls | {
