@@ -301,6 +301,16 @@ def test_a_save_does_not_read_the_steps_that_are_kept(run, monkeypatch):
         assert manager.all_steps() == [1, 2, 3, 4]
 
 
+def test_a_rewind_through_a_keeper_that_was_asked_for_earlier_is_seen(run):
+    with CheckpointManager(run) as manager:
+        keeper = manager.keeper
+        save(manager, 1, 2, 3)
+        manager.wait_until_finished()
+        keeper.rewind(1)
+        assert manager.latest_step() == 1
+        assert save(manager, 2) == [True]
+
+
 def test_managers_in_one_process_take_turns_in_a_folder(run):
     first = CheckpointManager(run)
     save(first, 1)

@@ -94,7 +94,7 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         """The Keeper underneath, for pins, preflights and rewinds. On several hosts, every process asks for it."""
         if self._options.read_only:
             raise ValueError("A read_only manager has no Keeper. Use ckptkeeper.load, or the command line.")
-        keeper = self._open()
+        keeper, self._steps.keeper_is_lent = self._open(), True
         self.reload()  # the caller may be about to change the run
         return keeper
 

@@ -39,6 +39,8 @@ class Steps:
         self._infos: list[Info] | None = None
         self._last_save: SaveHandle | None = None
         """Until it fails or the run is reloaded, it tells the latest step without a listing."""
+        self.keeper_is_lent = False
+        """The caller may then rewind or delete at any time, so a finished save tells nothing."""
 
     @property
     def latest(self) -> int | None:
@@ -62,7 +64,7 @@ class Steps:
     def finished(self) -> None:
         """Unless the save is still in flight."""
         if self._pending and self._pending[1].done():
-            self._last_save = None if self._pending[1].failed else self._last_save
+            self._last_save = None if self._pending[1].failed or self.keeper_is_lent else self._last_save
             self._pending = self._infos = None
 
     def stored(self) -> list[Step]:
