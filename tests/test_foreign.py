@@ -153,15 +153,18 @@ def test_a_short_or_missing_file_is_damage_or_harmless_and_resume_falls_back(run
         assert keeper.resume(weights)[1] == 1
 
 
-@pytest.mark.parametrize(("ocdbt", "pattern"), [(False, "a/0"), (True, "d/*")])
-def test_an_io_error_is_not_damage_and_a_passing_one_is_retried(run, monkeypatch, ocdbt, pattern):
+@pytest.mark.parametrize(
+    ("ocdbt", "pattern", "message"),
+    [(False, "a/0", "2/default/a/0: Too many levels"), (True, "d/*", "2/default cannot be read")],
+)
+def test_an_io_error_is_not_damage_and_a_passing_one_is_retried(run, monkeypatch, ocdbt, pattern, message):
     stock_save(run, [1, 2], handler=ocp.PyTreeCheckpointHandler(use_ocdbt=ocdbt))
     (file,) = (run / "2" / "default").glob(pattern)
     data = file.read_bytes()
     file.unlink()
     file.symlink_to(file)  # opening it fails with ELOOP
     monkeypatch.setattr("time.sleep", lambda seconds: None)
-    with pytest.raises(ck.StorageError, match="2/default"):
+    with pytest.raises(ck.StorageError, match=message):
         ck.load(run / "2")
     monkeypatch.setattr("ckptkeeper.storage.local._PASSING", {errno.ELOOP})
     monkeypatch.setattr("time.sleep", lambda seconds: (file.unlink(), file.write_bytes(data)))

@@ -242,3 +242,13 @@ def test_the_projection_covers_chunks_that_are_decoded_whole(tmp_path):
         rewritten_item(tmp_path / "item", v2([64 * MiB], dimension_separator="/"), values), 0
     )
     assert 64 * MiB < peak <= projected
+
+
+def test_the_projection_is_not_far_above_the_peak_of_chunks_that_are_decoded_whole(tmp_path):
+    state = {str(n): random_bits((n * 2**18,), np.float32) for n in (64, *range(4, 31, 5))}
+    item, size = stock_item(tmp_path / "item", state, use_ocdbt=False), sum(one.nbytes for one in state.values())
+    for file in item.glob("*/.zarray"):  # with one axis this renames no chunk, but the layout is no longer streamed
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"dimension_separator": "/"}))
+    assert not any(is_streamed(item).values())
+    peak, projected = (figure + size for figure in peak_of_loading(item, 0))
+    assert 0.4 * projected < peak <= projected
