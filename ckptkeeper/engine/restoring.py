@@ -35,7 +35,7 @@ def read_arrays(
     progress: Callable[[int], object],
 ) -> None:
     """Sets each array's result, and checks `files`. Reads only the chunks that local shards overlap, each once."""
-    # The largest chunks go first: one is decoded by one thread, or while most of the state's memory is untouched.
+    # The largest chunks go first: each keeps one thread busy, and may need memory that the state has not yet taken.
     large = sorted((one for one in arrays if one.leaf.nbytes > _SMALL), key=lambda one: -one.leaf.chunk_bytes)
     small = [wanted for wanted in arrays if wanted.leaf.nbytes <= _SMALL]
     (shards,) = map_parallel(_large_shards, [large], 1) if large else ({},)  # outside the caller's mesh

@@ -62,7 +62,7 @@ class Presence:
         self._job = f"{zlib.crc32(os.fsencode(os.environ.get('SLURM_JOB_ID', run_url))):08x}"
         self._file: Path | None = None
         with suppress(OSError):
-            self._folder = folder = Path(tempfile.gettempdir(), f"ckptkeeper-{os.getuid()}")
+            folder = Path(tempfile.gettempdir(), f"ckptkeeper-{os.getuid()}")
             folder.mkdir(mode=0o700, exist_ok=True)
             if folder.lstat().st_uid == os.getuid() and not folder.is_symlink():
                 self._file = folder / f"{os.getpid()}-{_started(os.getpid())}-{self._job}-{id(self)}"
@@ -70,12 +70,14 @@ class Presence:
 
     def peers(self) -> list[Peer]:
         found: dict[int, bool] = {}
+        if not self._file:
+            return []
         with suppress(OSError):
-            for name in set(os.listdir(self._folder)) - {self._file.name} if self._file else ():
+            for name in set(os.listdir(self._file.parent)) - {self._file.name}:
                 with suppress(ValueError):
                     pid, started, job, _ = name.split("-")
                     if abs(_started(int(pid)) - int(started)) > 5:
-                        (self._folder / name).unlink(missing_ok=True)
+                        self._file.with_name(name).unlink(missing_ok=True)
                     elif int(pid) != os.getpid():
                         found[int(pid)] = found.get(int(pid), False) or job == self._job
         return [Peer(*peer) for peer in found.items()]

@@ -184,11 +184,7 @@ class LocalStore:
             while (key := key.rpartition("/")[0]) not in folders:
                 folders.add(key)
         paths = [self.path(key) for key in (*keys, *folders)]
-        if len(keys) > 1:
-            map_parallel(uncached.sync, paths, min(_SYNC_THREADS, 1 + len(paths) // 6))
-        else:
-            for path in paths:
-                uncached.sync(path)
+        map_parallel(uncached.sync, paths, min(_SYNC_THREADS, 1 + len(paths) // 6) if len(keys) > 1 else 0)
 
     @_translated
     def replace(self, key: str, data: bytes, expected: bytes | None) -> bool:
