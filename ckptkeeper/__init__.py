@@ -16,14 +16,14 @@ from ckptkeeper.errors import (
     StepExists,
     StorageError,
 )
-from ckptkeeper.policy import Best, Keep
-from ckptkeeper.preemption import worker_init_fn
+from ckptkeeper.run.policy import Best, Keep
+from ckptkeeper.triggers.signals import worker_init_fn
 
 if TYPE_CHECKING:
-    from ckptkeeper.engine.items import Items
+    from ckptkeeper.arrays.items import Items
     from ckptkeeper.keeper import Keeper
-    from ckptkeeper.loading import load
-    from ckptkeeper.reports import SaveHandle, SaveReport
+    from ckptkeeper.restoring.loading import load
+    from ckptkeeper.saving.reports import SaveHandle, SaveReport
 
 __all__ = [
     "Best",
@@ -49,11 +49,11 @@ __all__ = [
 
 # These import JAX, which the command line and data workers must not wait for.
 _LAZY = {
-    "Items": "engine.items",
+    "Items": "arrays.items",
     "Keeper": "keeper",
-    "SaveHandle": "reports",
-    "SaveReport": "reports",
-    "load": "loading",
+    "SaveHandle": "saving.reports",
+    "SaveReport": "saving.reports",
+    "load": "restoring.loading",
 }
 
 

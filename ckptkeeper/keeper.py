@@ -8,41 +8,36 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Self
 
-import msgspec
-
-from ckptkeeper import lifetime
-from ckptkeeper.cluster import join_cluster
-from ckptkeeper.config import read_config
-from ckptkeeper.engine import targets
-from ckptkeeper.engine.matching import Options
-from ckptkeeper.engine.snapshot import Snapshot
+from ckptkeeper.arrays.tracking import Tracker
+from ckptkeeper.config.files import read_config
+from ckptkeeper.config.settings import DEFAULT_SIGNALS, Settings
 from ckptkeeper.errors import (
     InsufficientDisk,
     InsufficientMemory,
     RunLocked,
     StorageError,
 )
-from ckptkeeper.last_save import LastSave
-from ckptkeeper.loading import restore
+from ckptkeeper.hosts.cluster import join_cluster
+from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.memory.processes import Presence
 from ckptkeeper.memory.projection import Projection
-from ckptkeeper.monitor import Monitor
-from ckptkeeper.policy import Keep
-from ckptkeeper.preemption import DEFAULT_SIGNALS
-from ckptkeeper.preflight import Preflight
-from ckptkeeper.reports import SaveHandle, SaveReport
-from ckptkeeper.resuming import Resumer
-from ckptkeeper.retention import Step
-from ckptkeeper.run.opening import StepChoice, choose, open_step
+from ckptkeeper.restoring import targets
+from ckptkeeper.restoring.matching import Options
+from ckptkeeper.restoring.resuming import Resumer
+from ckptkeeper.run.opening import StepChoice
+from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.writer import Writer
+from ckptkeeper.saving.flattening import FlatState
 from ckptkeeper.saving.planner import Planner
+from ckptkeeper.saving.reports import SaveHandle, SaveReport
 from ckptkeeper.saving.save import OrbaxMetadata
 from ckptkeeper.saving.saver import Saver
-from ckptkeeper.schedule import Schedule
-from ckptkeeper.settings import Settings
 from ckptkeeper.storage import Location, open_store
-from ckptkeeper.tracking import Tracker
+from ckptkeeper.triggers import lifetime
+from ckptkeeper.triggers.monitor import Monitor
+from ckptkeeper.triggers.preemption import LastSave
+from ckptkeeper.triggers.schedule import Schedule
 from ckptkeeper.units import Duration, Size
 
 log = logging.getLogger("ckptkeeper")
@@ -174,22 +169,22 @@ class Keeper:
             self._schedule.signal_handled()
         return due and step != self._saver.newest
 
-    def resume(self, init: Any, *, shardings: Any = None, in_place: bool = False) -> tuple[Any, int]:
+    def resume(
+        self, init: Any, *, shardings: Any = None, partial: bool = False, cast: bool = False, in_place: bool = False
+    ) -> tuple[Any, int]:
         """The newest intact step's state and its number, or in an empty run the initial state and 0.
 
         `init` is a state, or a function without arguments that makes one. If there is a checkpoint, the function is
         only traced. Raises now if the first save would be refused.
         """
         self.wait()
-        is_function = targets.is_initializer(init)
-        if newest := self._resumer.candidate():
-            target = targets.Target(targets.outline(init) if is_function else init, weak=True)
-            del init  # frees a state that the caller made only for this call
-            options = Options(shardings=shardings, in_place=in_place)
-            state, step = self._resumer.resume(newest, target, options, self._tracker)
-            self._saver.newest = step
-        else:
-            state, step = targets.placed(init() if is_function else init, shardings), 0
+        handed_over = [init]
+        del init  # so that a state that the caller made only for this call can be freed
+        options = Options(shardings=shardings, partial=partial, cast=cast, in_place=in_place)
+        state, resumed = self._resumer.resume(handed_over, options, self._tracker)
+        if resumed is not None:
+            self._saver.newest = resumed
+        step = resumed or 0
         self._planner.untrained = {0, step}
         self._schedule.saved(step)
         self._cluster.agree("preflight", lambda: self.preflight(state).check())
@@ -210,25 +205,15 @@ class Keeper:
     ) -> Any:
         """One step's state, as `ckptkeeper.load` gives it. Never falls back to another step."""
         self.wait()
-        chosen = msgspec.convert(self._cluster.on_primary("choose", lambda: choose(self._run, step)), Step)
-        options, wanted = Options(shardings, partial, cast, dtype, numpy, in_place), targets.Target(target)
-        self._planner.untrained.add(chosen.step)
-        with self._run.reading(chosen.step if self._writer else None):
-            return self._resumer.together(
-                lambda: restore(
-                    open_step(self._store, chosen.folder),
-                    wanted,
-                    options,
-                    self._preflight,
-                    self._cluster,
-                    subtree=subtree,
-                )
-            )
+        options = Options(shardings, partial, cast, dtype, numpy, in_place)
+        state, restored = self._resumer.restore(target, step, subtree, options)
+        self._planner.untrained.add(restored)
+        return state
 
     def preflight(self, state: Any) -> Projection:
         """What saving `state`, which may be abstract, would take on this host now. Has `.ok`; prints as a table."""
         return self._planner.project(
-            Snapshot(targets.trace(state) if targets.is_initializer(state) else state, abstract=True)
+            FlatState(targets.trace(state) if targets.is_initializer(state) else state, abstract=True)
         )
 
     def track(self, **objects: Any) -> None:

@@ -31,9 +31,9 @@ import numpy as np
 
 import ckptkeeper as ck
 from ckptkeeper import Keeper, load
-from ckptkeeper.engine.transfer import Transfer
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.writer import Writer
+from ckptkeeper.saving.transfer import Transfer
 from ckptkeeper.storage import open_store
 
 SAVE_EVERY, MILESTONE = 5, 100

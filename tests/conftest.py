@@ -11,7 +11,7 @@ import jax  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
-from ckptkeeper import lifetime  # noqa: E402
+from ckptkeeper.triggers import lifetime  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -45,10 +45,10 @@ def run(tmp_path):
 def small_chunks(monkeypatch):
     """Makes arrays of a few hundred bytes take the paths that large ones do."""
     monkeypatch.setattr("ckptkeeper.saving.saver.LARGEST_CHUNK", 256)
-    monkeypatch.setattr("ckptkeeper.engine.cutting._ONE_FILE", 32)
-    monkeypatch.setattr("ckptkeeper.engine.restoring._SMALL", 300)
-    monkeypatch.setattr("ckptkeeper.engine.placement._WORTH_A_COMPILATION", 100)
-    monkeypatch.setattr("ckptkeeper.engine.links._WORTH_LINKING", 100)
+    monkeypatch.setattr("ckptkeeper.saving.cutting._ONE_FILE", 32)
+    monkeypatch.setattr("ckptkeeper.restoring.filling._SMALL", 300)
+    monkeypatch.setattr("ckptkeeper.saving.placement._WORTH_A_COMPILATION", 100)
+    monkeypatch.setattr("ckptkeeper.saving.links._WORTH_LINKING", 100)
 
 
 @pytest.fixture
@@ -61,6 +61,6 @@ def accelerator(monkeypatch):
         "largest_free_block_bytes": 2**31,
         "largest_alloc_size": 2**20,
     }
-    monkeypatch.setattr("ckptkeeper.engine.devices.is_accelerator", lambda device: True)
-    monkeypatch.setattr("ckptkeeper.engine.devices.memory_stats", lambda device: stats)
+    monkeypatch.setattr("ckptkeeper.arrays.devices.is_accelerator", lambda device: True)
+    monkeypatch.setattr("ckptkeeper.arrays.devices.memory_stats", lambda device: stats)
     return stats

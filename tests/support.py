@@ -74,7 +74,8 @@ def assert_same(actual, expected):
 
 def start_python(code, *args, env=None, **options):
     """A child interpreter with one CPU device and text pipes."""
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "", "PYTHONPATH": str(ROOT / "tests")}
+    test_folders = os.pathsep.join(folder for folder in sys.path if folder.startswith(str(ROOT / "tests")))
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "", "PYTHONPATH": test_folders}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [sys.executable, "-u", "-c", textwrap.dedent(code), *map(str, args)]
     return subprocess.Popen(command, text=True, env=environment | (env or {}), **pipes | options)

@@ -5,15 +5,15 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from ckptkeeper.cli.finding import step_at
+from ckptkeeper.config.settings import Settings
 from ckptkeeper.errors import CheckpointError, DamagedCheckpoint
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.format.contents import label
 from ckptkeeper.format.reading import Checkpoint
-from ckptkeeper.preflight import Preflight, reading_demand
-from ckptkeeper.progress import progress_bar
-from ckptkeeper.retention import Step
+from ckptkeeper.memory.preflight import Preflight, reading_demand
+from ckptkeeper.restoring.progress import progress_bar
 from ckptkeeper.run.opening import Located, open_step
-from ckptkeeper.settings import Settings
+from ckptkeeper.run.retention import Step
 from ckptkeeper.storage import join
 from ckptkeeper.threads import map_parallel
 

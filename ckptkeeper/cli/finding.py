@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from ckptkeeper.cli.output import complain
 from ckptkeeper.errors import DamagedCheckpoint, NoCheckpoint, StorageError
-from ckptkeeper.retention import Step
 from ckptkeeper.run import layout
 from ckptkeeper.run.catalog import Catalog
 from ckptkeeper.run.opening import Located, StepChoice, choose, locate
+from ckptkeeper.run.retention import Step
 from ckptkeeper.run.run import Run
 from ckptkeeper.storage import Entry, Store, open_store
 from ckptkeeper.units import parse_count

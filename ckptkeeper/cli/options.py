@@ -3,10 +3,10 @@
 from argparse import Namespace
 from typing import Any
 
-from ckptkeeper.config import read_config
-from ckptkeeper.policy import Keep
-from ckptkeeper.retention import Step
-from ckptkeeper.settings import KEEP_RULES, SETTINGS, parse_keep
+from ckptkeeper.config.files import read_config
+from ckptkeeper.config.settings import KEEP_RULES, SETTINGS, parse_keep
+from ckptkeeper.run.policy import Keep
+from ckptkeeper.run.retention import Step
 
 
 def read_options(arguments: Namespace) -> dict[str, Any]:

@@ -9,12 +9,12 @@ from ckptkeeper.cli.finding import find_steps, resolve, step_at
 from ckptkeeper.cli.options import as_flag, default_path, read_options
 from ckptkeeper.cli.output import Row, count
 from ckptkeeper.cli.status import Status
-from ckptkeeper.config import read_environment
+from ckptkeeper.config.files import read_environment
+from ckptkeeper.config.settings import Settings
+from ckptkeeper.memory.preflight import Preflight, reading_demand
 from ckptkeeper.memory.projection import LARGEST_CHUNK, Demand, Projection
-from ckptkeeper.preflight import Preflight, reading_demand
-from ckptkeeper.retention import Step
 from ckptkeeper.run.opening import Located, open_step
-from ckptkeeper.settings import Settings
+from ckptkeeper.run.retention import Step
 from ckptkeeper.storage import Store, open_store
 from ckptkeeper.units import format_duration, format_size, parse_size
 

@@ -13,9 +13,9 @@ from ckptkeeper.cli.status import Status, report_error
 from ckptkeeper.cli.step_table import print_steps
 from ckptkeeper.cli.survey import Survey, step_of
 from ckptkeeper.errors import CheckpointError
-from ckptkeeper.policy import Keep
-from ckptkeeper.retention import decide
 from ckptkeeper.run.catalog import Leftover
+from ckptkeeper.run.policy import Keep
+from ckptkeeper.run.retention import decide
 from ckptkeeper.run.run import Aside, Run
 from ckptkeeper.units import format_size
 

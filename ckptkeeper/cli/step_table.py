@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ckptkeeper.cli import output
 from ckptkeeper.cli.output import GAP, Row, count
 from ckptkeeper.cli.survey import Survey, state_of
-from ckptkeeper.retention import Step, Verdict
+from ckptkeeper.run.retention import Step, Verdict
 from ckptkeeper.units import format_size
 
 _FOLD_FROM = 40

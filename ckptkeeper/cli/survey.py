@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from ckptkeeper.policy import Keep
-from ckptkeeper.retention import Decision, Step, Verdict, decide, total_bytes
 from ckptkeeper.run.layout import TEMPORARY
+from ckptkeeper.run.policy import Keep
+from ckptkeeper.run.retention import Decision, Step, Verdict, decide, total_bytes
 from ckptkeeper.run.run import Aside, Run
 from ckptkeeper.storage import File
 

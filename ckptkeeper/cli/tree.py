@@ -9,8 +9,8 @@ from ckptkeeper.cli.status import Status
 from ckptkeeper.cli.step_table import age, metric
 from ckptkeeper.cli.survey import state_of, step_json
 from ckptkeeper.format.contents import DEFAULT_ITEM, Item, Leaf
-from ckptkeeper.retention import Step
 from ckptkeeper.run.opening import Located, open_step
+from ckptkeeper.run.retention import Step
 from ckptkeeper.units import format_size
 
 _Branch = list[tuple[tuple[str, ...], Leaf]]

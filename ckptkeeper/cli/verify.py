@@ -9,8 +9,8 @@ from ckptkeeper.cli.finding import find_runs, find_steps, resolve, step_at, step
 from ckptkeeper.cli.output import count
 from ckptkeeper.cli.status import Status, report_error
 from ckptkeeper.errors import CheckpointError, NoCheckpoint
-from ckptkeeper.retention import Step
 from ckptkeeper.run.opening import Located
+from ckptkeeper.run.retention import Step
 from ckptkeeper.storage import join
 from ckptkeeper.units import format_size
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from orbax.checkpoint.checkpoint_manager import StepAlreadyExistsError
 
 from ckptkeeper import errors
-from ckptkeeper.engine.request import ADVICE
+from ckptkeeper.restoring.request import ADVICE
 
 _ADVICE = "To allow missing or extra leaves, use PyTreeRestore with partial_restore=True, or transforms={}."
 

@@ -12,12 +12,13 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from ckptkeeper import lifetime
-from ckptkeeper.cluster import Cluster, join_cluster
-from ckptkeeper.config import read_environment
-from ckptkeeper.engine.items import Items
+from ckptkeeper.arrays.items import Items
+from ckptkeeper.config.files import read_environment
+from ckptkeeper.config.settings import Settings
 from ckptkeeper.format.orbax_files import METRICS_ITEM
+from ckptkeeper.hosts.cluster import Cluster, join_cluster
 from ckptkeeper.keeper import Keeper
+from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.orbax import metadata as metadata_files
 from ckptkeeper.orbax import takeover
 from ckptkeeper.orbax.errors import NoCheckpoint, StepExists, like_orbax
@@ -28,11 +29,10 @@ from ckptkeeper.orbax.reading import describe_step, read_latest, restore_step
 from ckptkeeper.orbax.saving import as_item
 from ckptkeeper.orbax.statistics import restore_entry, save_entry
 from ckptkeeper.orbax.steps import Info, Steps, read_metrics
-from ckptkeeper.preflight import Preflight
-from ckptkeeper.reports import SaveHandle, SaveReport
 from ckptkeeper.run.metrics import flatten_metrics
-from ckptkeeper.settings import Settings
+from ckptkeeper.saving.reports import SaveHandle, SaveReport
 from ckptkeeper.storage import Location, open_store
+from ckptkeeper.triggers import lifetime
 
 log = logging.getLogger("ckptkeeper")
 

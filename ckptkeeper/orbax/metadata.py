@@ -9,7 +9,7 @@ from typing import Any
 import orbax.checkpoint as ocp
 from etils import epath
 
-from ckptkeeper.engine.side_files import local_folder
+from ckptkeeper.arrays.side_files import local_folder
 from ckptkeeper.format.orbax_files import STEP_METADATA, item_files
 from ckptkeeper.format.reading import Checkpoint, read_orbax_json
 from ckptkeeper.orbax.handlers import TREE_HANDLERS

@@ -10,7 +10,7 @@ import jax
 from orbax.checkpoint import checkpoint_managers
 
 from ckptkeeper.orbax.steps import Info
-from ckptkeeper.policy import Best, Keep
+from ckptkeeper.run.policy import Best, Keep
 
 SCORE = "best_fn"
 """The metric that holds what the caller's function made of a step's metrics."""

@@ -10,12 +10,12 @@ from ckptkeeper.errors import DamagedCheckpoint, NoCheckpoint
 from ckptkeeper.format.contents import DEFAULT_ITEM
 from ckptkeeper.format.orbax_files import HANDLERS, METRICS_FILE, METRICS_ITEM
 from ckptkeeper.format.reading import Checkpoint
+from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.orbax import metadata
 from ckptkeeper.orbax.errors import like_orbax
 from ckptkeeper.orbax.handlers import Handlers
 from ckptkeeper.orbax.restoring import restore_item, stored_leaves
 from ckptkeeper.orbax.steps import Steps, read_metrics
-from ckptkeeper.preflight import Preflight
 from ckptkeeper.run.opening import open_step
 from ckptkeeper.run.run import describe_steps
 from ckptkeeper.storage import join

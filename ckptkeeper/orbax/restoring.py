@@ -11,16 +11,16 @@ import orbax.checkpoint as ocp
 from etils import epath
 from msgspec.structs import replace
 
-from ckptkeeper.engine import shardings, tree
-from ckptkeeper.engine.matching import Options
-from ckptkeeper.engine.side_files import local_folder
-from ckptkeeper.engine.targets import Slot, Target
+from ckptkeeper.arrays import shardings, tree
+from ckptkeeper.arrays.side_files import local_folder
 from ckptkeeper.errors import StateMismatch
 from ckptkeeper.format.contents import EMPTY_KINDS, Leaf, label
 from ckptkeeper.format.reading import Checkpoint
-from ckptkeeper.loading import restore
+from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.orbax.handlers import TREE_HANDLERS, Call
-from ckptkeeper.preflight import Preflight
+from ckptkeeper.restoring.loading import restore
+from ckptkeeper.restoring.matching import Options
+from ckptkeeper.restoring.targets import Slot, Target
 
 _SCALARS = (bool, int, float, complex, np.generic)
 

@@ -11,9 +11,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from ckptkeeper.cluster import Cluster
-from ckptkeeper.engine import tree
-from ckptkeeper.engine.items import Files, Json, Tree
+from ckptkeeper.arrays import tree
+from ckptkeeper.arrays.items import Files, Json, Tree
+from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.orbax.handlers import TREE_HANDLERS, Call, type_name
 
 log = logging.getLogger("ckptkeeper")

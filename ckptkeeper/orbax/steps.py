@@ -8,9 +8,9 @@ from typing import Any
 
 from ckptkeeper.format.orbax_files import METRICS_FILE
 from ckptkeeper.format.reading import read_orbax_json
-from ckptkeeper.reports import SaveHandle
-from ckptkeeper.retention import Step
+from ckptkeeper.run.retention import Step
 from ckptkeeper.run.run import Run
+from ckptkeeper.saving.reports import SaveHandle
 from ckptkeeper.storage import Store, join
 
 

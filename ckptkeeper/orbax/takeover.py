@@ -7,9 +7,9 @@ from ckptkeeper.format.orbax_files import STEP_METADATA
 from ckptkeeper.format.reading import read_orbax_json
 from ckptkeeper.orbax.policy import Retention
 from ckptkeeper.orbax.steps import Info, Steps
-from ckptkeeper.retention import Step
 from ckptkeeper.run import layout
 from ckptkeeper.run.catalog import written_by_us
+from ckptkeeper.run.retention import Step
 from ckptkeeper.storage import MARKER, join
 
 

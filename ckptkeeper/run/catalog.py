@@ -12,11 +12,11 @@ from ckptkeeper.errors import DamagedCheckpoint
 from ckptkeeper.format.checksums import DOCUMENT_LIMIT
 from ckptkeeper.format.contents import CONTENTS, DEFAULT_ITEM
 from ckptkeeper.format.orbax_files import METRICS_FILE, METRICS_ITEM, SIGNATURE, STEP_METADATA, TREE_METADATA
-from ckptkeeper.retention import Step
 from ckptkeeper.run import layout
 from ckptkeeper.run.documents import read_record
 from ckptkeeper.run.layout import PIN, RECORD, Manifest, Record
 from ckptkeeper.run.metrics import flatten_metrics
+from ckptkeeper.run.retention import Step
 from ckptkeeper.storage import MARKER, Entry, Store, join
 from ckptkeeper.threads import map_parallel
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from ckptkeeper.errors import DamagedCheckpoint, StorageError
 from ckptkeeper.format.checksums import DOCUMENT_LIMIT, decode_document, encode_document, seen_twice
-from ckptkeeper.policy import Keep
 from ckptkeeper.run.layout import MANIFEST, PRIVATE, RECORD, RUN_ID, Manifest, Record
+from ckptkeeper.run.policy import Keep
 from ckptkeeper.storage import MARKER, Store, join
 
 T = TypeVar("T")

@@ -6,13 +6,13 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ckptkeeper.errors import DamagedCheckpoint, InsufficientDisk, RunLocked, StorageError
-from ckptkeeper.policy import Keep
-from ckptkeeper.retention import Decision, Step, Verdict, decide
 from ckptkeeper.run import layout, lease
 from ckptkeeper.run.catalog import Catalog, Leftover, Listing
 from ckptkeeper.run.documents import read_record, update_record
 from ckptkeeper.run.history import History
 from ckptkeeper.run.layout import PIN, Manifest, Record
+from ckptkeeper.run.policy import Keep
+from ckptkeeper.run.retention import Decision, Step, Verdict, decide
 from ckptkeeper.storage import MARKER, Store, join
 
 _RELIED_ON = 5  # not all that stay: a run may keep thousands

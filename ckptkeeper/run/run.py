@@ -11,8 +11,6 @@ from msgspec.structs import replace
 
 from ckptkeeper.errors import CheckpointError, InsufficientDisk, NoCheckpoint, StorageError
 from ckptkeeper.format.checksums import encode_document
-from ckptkeeper.policy import Keep
-from ckptkeeper.retention import Decision, Step, Verdict
 from ckptkeeper.run import layout, lease, pruning
 from ckptkeeper.run.catalog import Catalog, Leftover, Listing
 from ckptkeeper.run.documents import (
@@ -26,6 +24,8 @@ from ckptkeeper.run.documents import (
 )
 from ckptkeeper.run.history import History
 from ckptkeeper.run.layout import PIN, RECORD, Manifest, Record
+from ckptkeeper.run.policy import Keep
+from ckptkeeper.run.retention import Decision, Step, Verdict
 from ckptkeeper.storage import Store, join
 
 log = logging.getLogger("ckptkeeper")

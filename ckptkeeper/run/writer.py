@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from ckptkeeper.errors import CheckpointError, NoCheckpoint, StepExists, StorageError
 from ckptkeeper.format.checksums import encode_document
-from ckptkeeper.policy import Keep
-from ckptkeeper.retention import Step
 from ckptkeeper.run import layout, lease
 from ckptkeeper.run.catalog import Leftover, Listing
 from ckptkeeper.run.layout import RECORD, Record
+from ckptkeeper.run.policy import Keep
+from ckptkeeper.run.retention import Step
 from ckptkeeper.run.run import Run
 from ckptkeeper.storage import MARKER, join, useful_threads
 from ckptkeeper.threads import map_parallel, try_start

@@ -7,15 +7,15 @@ from collections.abc import Hashable, Mapping
 
 from msgspec.structs import replace
 
-from ckptkeeper.engine import devices
-from ckptkeeper.engine.cutting import Chunk, choose_chunk
-from ckptkeeper.engine.placement import device_room
-from ckptkeeper.engine.snapshot import Snapshot
+from ckptkeeper.arrays import devices
 from ckptkeeper.errors import InsufficientDisk
 from ckptkeeper.format.checksums import TRAILER
+from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.memory.projection import SMALLEST_CHUNK, Budget, Demand, Projection
-from ckptkeeper.preflight import Preflight
 from ckptkeeper.run.writer import Writer
+from ckptkeeper.saving.cutting import Chunk, choose_chunk
+from ckptkeeper.saving.flattening import FlatState
+from ckptkeeper.saving.placement import device_room
 
 log = logging.getLogger("ckptkeeper")
 
@@ -29,7 +29,7 @@ class Planner:
         self.untrained = {0}
         """Steps at which no train step has run yet, so that its peak device memory is unknown."""
 
-    def project(self, snapshot: Snapshot) -> Projection:
+    def project(self, snapshot: FlatState) -> Projection:
         demand = self._demand(snapshot)
         projection = self._preflight.save(demand)
         if isinstance(projection.refusal, InsufficientDisk) and self._writer:
@@ -52,7 +52,7 @@ class Planner:
         self._preflight.learn(projection.demand.stored_bytes, seconds)
         self._held_on_device |= Counter(held_on_device)
 
-    def _demand(self, snapshot: Snapshot) -> Demand:
+    def _demand(self, snapshot: FlatState) -> Demand:
         # Between processes a chunk cannot straddle shards, so a shard of nearly prime length is one large chunk.
         spread = (array for array in snapshot.arrays if array.is_global)
         finest = (replace(one.leaf, chunk=choose_chunk(one, SMALLEST_CHUNK, self._processes)) for one in spread)

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 import jax
 import msgspec
 
-from ckptkeeper.cluster import Cluster
-from ckptkeeper.engine.assembly import Part, assemble, pack
-from ckptkeeper.engine.cutting import Chunk, cut_arrays
-from ckptkeeper.engine.links import Links
-from ckptkeeper.engine.side_files import store_files
-from ckptkeeper.engine.snapshot import Snapshot
-from ckptkeeper.engine.transfer import Transfer
+from ckptkeeper.arrays.side_files import store_files
 from ckptkeeper.format.checksums import TRAILER, crc32c
 from ckptkeeper.format.contents import tracked_key
+from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.memory.processes import own_memory
-from ckptkeeper.reports import SaveReport
 from ckptkeeper.run.layout import Record
 from ckptkeeper.run.writer import Draft, Writer
+from ckptkeeper.saving.assembly import Part, assemble, pack
+from ckptkeeper.saving.cutting import Chunk, cut_arrays
+from ckptkeeper.saving.flattening import FlatState
+from ckptkeeper.saving.links import Links
 from ckptkeeper.saving.planner import Planner
+from ckptkeeper.saving.reports import SaveReport
+from ckptkeeper.saving.transfer import Transfer
 from ckptkeeper.storage import Store, join
 
 
@@ -50,7 +50,7 @@ class Save:
     ) -> None:
         """Takes the state apart and projects the save. Writes nothing."""
         self._store, self._planner, self._links = store, planner, links
-        self.snapshot = Snapshot(state)
+        self.snapshot = FlatState(state)
         jax.block_until_ready([array.value for array in self.snapshot.arrays])
         self._began, self._memory_before = time.monotonic(), own_memory()
         self.metrics, self._tracked = metrics, tracked

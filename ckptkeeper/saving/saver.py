@@ -6,22 +6,24 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
-from ckptkeeper.cluster import Cluster
-from ckptkeeper.engine import uniformity
-from ckptkeeper.engine.assembly import Part
-from ckptkeeper.engine.links import Links
+from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.memory.projection import LARGEST_CHUNK
-from ckptkeeper.monitor import Monitor
-from ckptkeeper.reports import SaveHandle, SaveReport
+from ckptkeeper.saving import uniformity
+from ckptkeeper.saving.assembly import Part
+from ckptkeeper.saving.links import Links
+
+if TYPE_CHECKING:
+    from ckptkeeper.triggers.monitor import Monitor
+from ckptkeeper.config.settings import Settings
 from ckptkeeper.run.metrics import flatten_metrics
 from ckptkeeper.run.writer import Draft, Writer
 from ckptkeeper.saving.planner import Planner
+from ckptkeeper.saving.reports import SaveHandle, SaveReport
 from ckptkeeper.saving.save import OrbaxMetadata, Save
-from ckptkeeper.settings import Settings
 from ckptkeeper.storage import Store
 from ckptkeeper.threads import Task, try_start
 
@@ -37,7 +39,7 @@ class Saver:
         writer: Writer | None,
         cluster: Cluster,
         planner: Planner,
-        monitor: Monitor,
+        monitor: "Monitor",
         settings: Settings,
         on_save: Callable[[SaveReport], object] | None,
     ) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pi0_state
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ckptkeeper.engine.devices import sharding_on
+from ckptkeeper.arrays.devices import sharding_on
 
 
 def make(kind: str, size: float, dtype: str = "float32") -> dict:

@@ -1,0 +1,1 @@
+"""What saving and restoring share: pytrees, items, kinds of leaf, shardings and devices."""

@@ -1,1 +1,0 @@
-"""Moving arrays between JAX and chunk files, inside a memory budget."""

@@ -1,0 +1,76 @@
+"""Putting together what the processes wrote: the step's table of contents and its other metadata."""
+
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from ckptkeeper.format import grid, orbax_files
+from ckptkeeper.format.checksums import crc32c
+from ckptkeeper.format.contents import CONTENTS, Item, encode_contents
+from ckptkeeper.saving.cutting import Chunk
+
+_ROW = struct.Struct("<III?")
+
+
+class Part(msgspec.Struct, array_like=True):
+    """What one process made durable. Arrays are numbered in the order of the step's items and leaves."""
+
+    chunks: bytes
+    """From `pack`."""
+    files: dict[str, tuple[int, int]]
+    shared: list[tuple[int, str, int]]
+
+
+def pack(own: list[Chunk]) -> bytes:
+    """Packed, because the primary process holds every chunk's row."""
+    return b"".join(_ROW.pack(chunk.array, chunk.position, chunk.checksum, chunk.has_nan) for chunk in own)
+
+
+class Assembled(NamedTuple):
+    files: dict[str, bytes]
+    """Still to be written."""
+    contents_crc32c: int
+    item_bytes: dict[str, int]
+    nan_leaves: int
+    shared: dict[str, dict[str, int]]
+
+
+def assemble(
+    items: dict[str, Item],
+    json_files: dict[str, bytes],
+    parts: list[Part],
+    metrics: Any,
+    custom_metadata: Mapping[str, Any],
+    times: tuple[float, float],
+) -> Assembled:
+    arrays = [(name, leaf) for name, item in items.items() for leaf in item.leaves if leaf.is_array]
+    shared: dict[str, dict[str, int]] = {}
+    writes = [bytearray(grid.count(leaf.shape, leaf.chunk)) for _, leaf in arrays]
+    checksums = [np.zeros(len(counts), "<u4") for counts in writes]
+    for part in parts:
+        for array, position, checksum, has_nan in _ROW.iter_unpack(part.chunks):
+            checksums[array][position] = checksum
+            arrays[array][1].has_nan |= has_nan
+            writes[array][position] += 1
+        for array, identity, size in part.shared:
+            shared.setdefault(arrays[array][0], {})[identity] = size
+    if any(counts.count(1) != len(counts) for counts in writes):
+        raise AssertionError("The processes did not write each chunk exactly once.")
+    for (_, leaf), trailers in zip(arrays, checksums, strict=True):
+        leaf.checksums = trailers.tobytes()
+
+    files = json_files | orbax_files.step_files(items, metrics, custom_metadata, *times)
+    listed = {key: (len(data), crc32c(data)) for key, data in files.items()}
+    listed |= {key: entry for part in parts for key, entry in part.files.items()}
+    files[CONTENTS] = encode_contents(items, listed)
+
+    sizes = dict.fromkeys(items, 0)
+    for key, (size, _) in listed.items():
+        if (item := key.partition("/")[0]) in sizes:
+            sizes[item] += size
+    for (item, leaf), counts in zip(arrays, writes, strict=True):
+        sizes[item] += len(counts) * leaf.chunk_bytes
+    return Assembled(files, crc32c(files[CONTENTS]), sizes, sum(leaf.has_nan for _, leaf in arrays), shared)

@@ -1,0 +1,96 @@
+"""Hard-linking the arrays that have not changed since this process last saved them."""
+
+import secrets
+from contextlib import suppress
+from typing import NamedTuple
+
+from ckptkeeper.errors import StorageError
+from ckptkeeper.format import chunks
+from ckptkeeper.format.checksums import TRAILER
+from ckptkeeper.saving.cutting import Chunk
+from ckptkeeper.saving.fingerprint import KEY_BYTES, fingerprint
+from ckptkeeper.storage import Store, join
+from ckptkeeper.threads import map_parallel
+from ckptkeeper.units import KiB
+
+MOST_SAVES = 10
+"""A file serves this many steps at most, so that one bad sector cannot take a whole run."""
+
+_WORTH_LINKING = 64 * KiB
+
+
+class _File(NamedTuple):
+    checksum: int
+    has_nan: bool
+    modified: float
+
+
+class _Written(NamedTuple):
+    """This process's chunks of one array."""
+
+    identity: str
+    prints: list[bytes]
+    saves: int
+    files: list[_File]
+
+
+class Links:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._key = secrets.token_bytes(KEY_BYTES)
+        self._folder = ""
+        self._last: dict[str, _Written] = {}
+        self._next: list[tuple[list[Chunk], _Written]] = []
+
+    def link(self, own: list[Chunk], folder: str, threads: int) -> list[Chunk]:
+        """Links what it can into `folder`, and returns those chunks."""
+        large = [chunk for chunk in own if chunk.size >= _WORTH_LINKING and self._store.renames]
+        buffer = chunks.ThreadBuffer()
+        prints = dict(
+            zip(large, map_parallel(lambda c: fingerprint(c, self._key, buffer), large, threads), strict=True)
+        )
+        arrays: dict[int, list[Chunk]] = {}
+        for chunk in large:
+            arrays.setdefault(chunk.array, []).append(chunk)
+
+        self._next, linked = [], []
+        for group in arrays.values():
+            now = _Written(secrets.token_hex(8), [prints[chunk] for chunk in group], 1, [])
+            last = self._last.get(group[0].key)
+            if last and last.prints == now.prints and last.saves < MOST_SAVES and self._link_all(group, last, folder):
+                now = last._replace(saves=last.saves + 1)
+                linked += group
+            self._next.append((group, now))
+        return linked
+
+    def shared(self, folder: str) -> list[tuple[int, str, int]]:
+        """Once the chunks in `folder` are written: each linkable array's index, identity and bytes."""
+        for group, written in self._next:
+            if not written.files:
+                stamps = (self._store.modified(join(folder, chunk.key)) for chunk in group)
+                written.files.extend(_File(c.checksum, c.has_nan, at) for c, at in zip(group, stamps, strict=True))
+        return [(group[0].array, written.identity, sum(c.size for c in group)) for group, written in self._next]
+
+    def committed(self, folder: str) -> None:
+        self._folder, self._last = folder, {group[0].key: written for group, written in self._next}
+        self._next = []
+
+    def _link_all(self, group: list[Chunk], last: _Written, folder: str) -> bool:
+        pairs = list(zip(group, last.files, strict=True))
+        if not all(self._link_one(chunk, file, join(folder, chunk.key)) for chunk, file in pairs):
+            for chunk in group:
+                self._store.delete(join(folder, chunk.key))
+            return False
+        for chunk, file in pairs:
+            chunk.checksum, chunk.has_nan, chunk.pieces = file.checksum, file.has_nan, []
+        return True
+
+    def _link_one(self, chunk: Chunk, file: _File, key: str) -> bool:
+        """The file is checked under its new name, so that it cannot be swapped in between."""
+        with suppress(FileNotFoundError, StorageError):
+            return (
+                self._store.link(join(self._folder, chunk.key), key)
+                and self._store.modified(key) == file.modified
+                and self._store.read(key, chunk.size - TRAILER, 8) == file.checksum.to_bytes(4, "little")
+            )
+        return False

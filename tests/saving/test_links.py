@@ -1,0 +1,134 @@
+"""`link_unchanged`: what is shared between steps, and what must never be."""
+
+import errno
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from support import assert_same, flip_bit, random_bits, step_folders
+
+import ckptkeeper as ck
+from ckptkeeper.format.chunks import ThreadBuffer
+from ckptkeeper.run.retention import decide, total_bytes
+from ckptkeeper.run.run import Run
+from ckptkeeper.saving.cutting import cut_arrays
+from ckptkeeper.saving.fingerprint import fingerprint
+from ckptkeeper.saving.flattening import FlatState
+from ckptkeeper.storage import open_store
+
+FROZEN = random_bits((300, 1000), jnp.bfloat16)
+
+
+def lora(step):
+    return {"frozen": jnp.asarray(FROZEN), "adapter": jnp.full(30_000, step, jnp.float32)}
+
+
+def linked(keeper, step, state=None):
+    return keeper.save(step, state or lora(step)).result().bytes_by_place["linked"]
+
+
+def print_of(array, key=bytes(range(32))):
+    (chunk,) = cut_arrays(FlatState({"w": jax.device_put(array)}).arrays, 2**24, 0, 1)
+    return fingerprint(chunk, key, ThreadBuffer())
+
+
+@pytest.fixture(params=["host", "device"])
+def anywhere(request):
+    if request.param == "device":
+        request.getfixturevalue("accelerator")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int8, np.complex64])
+def test_the_fingerprint_sees_every_bit_every_swap_and_paired_sign_flips(anywhere, dtype):
+    base = np.arange(1, 9).astype(dtype)
+    variants = [base]
+    for position in range(8 * base.nbytes):
+        variants.append(base.copy())
+        variants[-1].view(np.uint8)[position // 8] ^= 1 << position % 8
+    for first in range(8):
+        for second in range(first):
+            swapped, negated = base.copy(), base.copy()
+            swapped[[first, second]] = base[[second, first]]
+            negated[[first, second]] = -base[[first, second]]
+            variants += [swapped, negated]
+    prints = [print_of(variant) for variant in variants]
+    assert len(set(prints)) == len({variant.tobytes() for variant in variants})
+    assert len(prints[0]) == 16 and print_of(base.copy()) == prints[0]
+
+
+def test_the_fingerprint_covers_shape_dtype_and_key(anywhere):
+    zeros = np.zeros(12, np.float32)
+    prints = [print_of(x) for x in (zeros, zeros.reshape(3, 4), zeros.view(np.int32), -zeros, zeros[:11])]
+    assert len({*prints, print_of(zeros, key=bytes(range(1, 33)))}) == 6
+
+
+@pytest.mark.gpu
+def test_gpu_fingerprints_tell_one_changed_bit(run):
+    changed = FROZEN.copy()
+    changed.view(np.uint16)[299, 999] ^= 1
+    with ck.Keeper(run, link_unchanged=True) as keeper:
+        states = [{"w": jnp.asarray(array)} for array in (FROZEN, FROZEN, changed)]
+        assert [linked(keeper, step, state) for step, state in enumerate(states, 1)] == [0, FROZEN.nbytes, 0]
+
+
+def test_unchanged_leaves_are_linked_and_each_step_stays_whole(run, anywhere):
+    with ck.Keeper(run, keep=ck.Keep(last=1), link_unchanged=True) as keeper:
+        assert [linked(keeper, step) for step in (1, 2, 3)] == [0, FROZEN.nbytes, FROZEN.nbytes]
+    assert step_folders(run) == [3]
+    assert_same(ck.load(run), lora(3))
+    assert_same(ocp.StandardCheckpointer().restore(run / "3" / "default", lora(0)), lora(3))
+    assert Run(open_store(run)).find(3).nan_leaves == 1
+
+
+def test_an_array_changed_in_place_is_written_again(run):
+    state = {"buffer": np.zeros(100_000)}
+    with ck.Keeper(run, link_unchanged=True) as keeper:
+        linked(keeper, 1, state)
+        state["buffer"][-1] = 1
+        assert linked(keeper, 2, state) == 0
+        assert_same(keeper.restore(), state)
+
+
+def test_nothing_is_linked_by_default_or_to_another_keepers_files(run):
+    with ck.Keeper(run) as keeper:
+        assert [linked(keeper, step) for step in (1, 2)] == [0, 0]
+    with ck.Keeper(run, link_unchanged=True) as keeper:
+        assert linked(keeper, 3) == 0
+
+
+def test_a_shared_file_is_written_afresh_every_ten_saves(run):
+    with ck.Keeper(run, link_unchanged=True) as keeper:
+        assert [step for step in range(1, 23) if not linked(keeper, step)] == [1, 11, 21]
+
+
+@pytest.mark.parametrize("alter", [flip_bit, os.unlink, lambda path: os.truncate(path, 10)])
+def test_an_altered_file_is_not_linked(run, alter):
+    with ck.Keeper(run, link_unchanged=True) as keeper:
+        linked(keeper, 1)
+        alter(run / "1/default/frozen/c.0.0")
+        assert linked(keeper, 2) == 0
+        assert_same(keeper.restore(), lora(2))
+
+
+def test_where_links_are_impossible_it_writes_normally(run, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    with ck.Keeper(run, link_unchanged=True) as keeper:
+        assert [linked(keeper, step) for step in (1, 2)] == [0, 0]
+        assert_same(keeper.restore(), lora(2))
+
+
+def test_sizes_count_shared_files_once(run):
+    with ck.Keeper(run, keep=ck.Keep(max_bytes=1_000_000), link_unchanged=True) as keeper:
+        for step in range(1, 6):
+            linked(keeper, step)
+    assert step_folders(run) == [3, 4, 5]
+    steps = Run(open_store(run)).listing().steps
+    on_disk = {path.stat().st_ino: path.stat().st_size for path in run.glob("*/default/**/*") if path.is_file()}
+    assert total_bytes(steps) == sum(on_disk.values())
+    assert decide(steps, ck.Keep(last=1)).freed_bytes == pytest.approx(2 * 120_000, rel=0.05)
