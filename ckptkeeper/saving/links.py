@@ -44,7 +44,7 @@ class Links:
 
     def link(self, own: list[Chunk], folder: str, threads: int) -> list[Chunk]:
         """Links what it can into `folder`, and returns those chunks."""
-        large = [chunk for chunk in own if chunk.size >= _WORTH_LINKING and self._store.renames]
+        large = [chunk for chunk in own if chunk.size >= _WORTH_LINKING and self._store.can_link]
         buffer = chunks.ThreadBuffer()
         prints = dict(
             zip(large, map_parallel(lambda c: fingerprint(c, self._key, buffer), large, threads), strict=True)

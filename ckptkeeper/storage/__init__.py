@@ -5,7 +5,8 @@ import os
 import re
 
 from ckptkeeper.errors import StorageError
-from ckptkeeper.storage.base import MARKER, Entry, File, Space, Store, join, useful_threads
+from ckptkeeper.storage.base import MARKER, Entry, File, Space, join, useful_threads
+from ckptkeeper.storage.commits import Store
 from ckptkeeper.storage.local import LocalStore
 
 __all__ = ["MARKER", "Entry", "File", "Location", "Space", "Store", "join", "open_store", "useful_threads"]

@@ -1,4 +1,4 @@
-"""The storage protocol.
+"""The file operations that every store offers.
 
 A key is a `/`-separated path below the store's root, and `""` is the root. A missing key raises
 FileNotFoundError. A full store raises InsufficientDisk. Any other failure is retried if it may pass, and then
@@ -13,9 +13,6 @@ from ckptkeeper.units import MiB
 
 MARKER = "commit_success.txt"
 """Orbax's sign of a finished folder. It is written last and removed first."""
-
-CLAIM = "ckptkeeper-claim"
-"""An empty file in a step's shadow folder. A step whose claim has gone cannot be published."""
 
 
 class Entry(NamedTuple):
@@ -39,21 +36,25 @@ class Space(NamedTuple):
     in_memory: bool = False
 
 
-class Store(Protocol):
+class FileOperations(Protocol):
     url: str
     """The root, in one canonical spelling."""
-    renames: bool
-    """Whether folders are published by a rename. If not, stock Orbax too commits with the marker alone."""
     threads: int
-    """How many requests are worth having in flight."""
+    """How many large reads or writes are worth having in flight."""
+    small_file_threads: int
+    """The same for small files. Zero means that the caller's own thread is quickest."""
+    read_size: int
+    """How many bytes to ask for at a time when streaming a file."""
     copies: int
     """How many times its size in host memory a read or a write takes, besides the caller's buffer."""
+    can_link: bool
+    """Whether `link` is worth trying."""
 
     def path(self, key: str) -> str:
         """The key as a user would name it."""
 
-    def split(self) -> tuple["Store", str]:
-        """The store one folder up, and this root's name in it. The name is empty at the top."""
+    def local_path(self, key: str) -> Path | None:
+        """A path that `open` accepts, or None if the store has no such paths."""
 
     def kvstore(self, key: str) -> dict[str, Any]:
         """The tensorstore spec of the folder `key`."""
@@ -110,31 +111,10 @@ class Store(Protocol):
         Does not go on once `shadow` has gone: someone else has then finished the job, and may be using the name.
         """
 
-    def move(self, folder: str, destination: str, shadow: str | None = None) -> None:
-        """Gives a folder a new name, durably. At every instant one of the two names has all of it.
 
-        For as long as the old name has only a part of it, `shadow` exists.
-        """
-
-    def begin(self, folder: str, shadow: str) -> str:
-        """Puts a claim in `shadow`, and returns where to write the files that will become `folder`."""
-
-    def publish(self, folder: str, shadow: str) -> None:
-        """Durably turns what was written since `begin` into `folder`, marker last, and ends `shadow`.
-
-        Raises FileNotFoundError if the claim has gone. Until the folder is whole, `shadow` exists.
-        """
-
-    def withdraw(self, folder: str, shadow: str) -> list[str]:
-        """Quickly ends `folder`, marker first, and returns the folders left to delete, in order.
-
-        For as long as only a part of the folder is there, `shadow` exists.
-        """
-
-
-def useful_threads(store: Store, files: int, size: int) -> int:
-    """For files of `size` in all. A small local file is mostly Python's work, so a few are quickest on one thread."""
-    return min(store.threads, 1 + files // 64 + size // MiB) if store.renames else store.threads
+def useful_threads(store: FileOperations, files: int, size: int) -> int:
+    """How many threads are worthwhile for so many files, of `size` bytes in all."""
+    return max(store.small_file_threads, min(store.threads, 1 + files // 64 + size // MiB))
 
 
 def join(*parts: str) -> str:

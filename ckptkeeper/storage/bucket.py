@@ -1,9 +1,7 @@
-"""The storage protocol on an object store.
-
-There is no rename, so a step is written where it will stay, beside its shadow, and its marker is the commit.
-"""
+"""The file operations on an object store."""
 
 import errno
+import functools
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,22 +9,22 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ckptkeeper.errors import StorageError
-from ckptkeeper.storage.base import CLAIM, MARKER, Entry, File, Space, join
+from ckptkeeper.storage.base import MARKER, Entry, File, Space, join
 from ckptkeeper.storage.bulk import Bulk
+from ckptkeeper.storage.commits import ByMarker
 from ckptkeeper.storage.service import Object, Page, Service
 from ckptkeeper.threads import map_parallel
 from ckptkeeper.units import MiB
 
-_WITHDRAWN = "ckptkeeper-withdrawn"
-"""Keeps a shadow in being, as there are no empty folders, without letting anyone publish."""
 _OWN_FILES = "ckptkeeper-"
 _BLOCK = MiB
 
 
 class BucketStore:
-    renames = False
-    threads = 16
+    threads = small_file_threads = 16
+    read_size = 8 * MiB  # each request waits for its first byte
     copies = 2
+    can_link = False
 
     def __init__(self, service: Service, root: str) -> None:
         self._service, self._bulk, self._root = service, Bulk(service), root
@@ -34,6 +32,13 @@ class BucketStore:
 
     def path(self, key: str) -> str:
         return join(self.url, key)
+
+    def local_path(self, key: str) -> None:
+        return None
+
+    @functools.cached_property
+    def commits(self) -> ByMarker:
+        return ByMarker(self)
 
     def split(self) -> tuple["BucketStore", str]:
         parent, _, name = self._root.rpartition("/")
@@ -116,9 +121,9 @@ class BucketStore:
             if names and shadow and not self.entries(shadow):
                 return
             map_parallel(self._bulk.delete, names, 2 * self.threads)
-        self._delete_empty_folders(folder)
+        self.delete_empty_folders(folder)
 
-    def move(self, folder: str, destination: str, shadow: str | None = None) -> None:
+    def copy_tree(self, folder: str, destination: str) -> None:
         start, target, marker = len(self._prefix(folder)), self._prefix(destination), self._name(join(folder, MARKER))
         if self.entries(destination):
             raise FileExistsError(errno.EEXIST, "File exists", self.path(destination))
@@ -133,32 +138,21 @@ class BucketStore:
             last += [one for one in page.objects if one.name == marker]
             copy([one for one in page.objects if one.name != marker])
         copy(last)
-        if shadow:
-            self.withdraw(folder, shadow)
-        self.delete_tree(folder, shadow)
-        if shadow:
-            self.delete_tree(shadow)
+
+    # The old interface, until its callers have switched.
+    renames = False
+
+    def move(self, folder: str, destination: str, shadow: str | None = None) -> None:
+        self.commits.move(folder, destination, shadow) if shadow else self.copy_tree(folder, destination)
 
     def begin(self, folder: str, shadow: str) -> str:
-        self.write(join(shadow, CLAIM), b"")
-        return folder
+        return self.commits.begin(folder, shadow)
 
     def publish(self, folder: str, shadow: str) -> None:
-        claim, marker = join(shadow, CLAIM), join(folder, MARKER)
-        self.modified(claim)
-        self.write(marker, b"")
-        # A successor may have cleared the folder between those two requests.
-        if not self.exists(claim) and [entry.name for entry in self.entries(folder)] in ([], [MARKER]):
-            self.delete(marker)
-            raise FileNotFoundError(errno.ENOENT, "No such file", self.path(claim))
-        with suppress(StorageError):  # the step is committed, and its shadow is only a leftover
-            self.delete(claim)
-            self._delete_empty_folders(shadow)
+        self.commits.publish(folder, shadow)
 
     def withdraw(self, folder: str, shadow: str) -> list[str]:
-        self.write(join(shadow, _WITHDRAWN), b"")
-        self.delete(join(folder, MARKER))
-        return [folder, shadow]
+        return self.commits.withdraw(folder, shadow)
 
     def _name(self, key: str) -> str:
         if {".", ".."} & set(key.split("/")):  # an HTTP client or a server may resolve them
@@ -186,7 +180,7 @@ class BucketStore:
             yield [name for name in names if name != marker and not name.startswith(own)]
         yield last
 
-    def _delete_empty_folders(self, folder: str) -> None:
+    def delete_empty_folders(self, folder: str) -> None:
         """Deepest first. Deleting `name/` does nothing to what is in it."""
         levels, level = [], [folder] if self._service.keeps_empty_folders else []
         while level:

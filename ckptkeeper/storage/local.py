@@ -16,7 +16,8 @@ import tenacity
 
 from ckptkeeper.errors import InsufficientDisk, StorageError
 from ckptkeeper.storage import uncached
-from ckptkeeper.storage.base import CLAIM, MARKER, Entry, File, Space, join
+from ckptkeeper.storage.base import Entry, File, Space, join
+from ckptkeeper.storage.commits import ByRename
 from ckptkeeper.threads import CORES, map_parallel
 from ckptkeeper.units import MiB, format_size
 
@@ -71,15 +72,28 @@ def _retried(method: F) -> F:
 
 
 class LocalStore:
-    renames = True
     threads = 8 if CORES >= 8 else 4
+    small_file_threads = 0  # a small file is mostly Python's work, which holds the GIL
+    read_size = 4 * MiB
     copies = 0
+    can_link = True
 
     def __init__(self, root: str) -> None:
         self.url = os.path.realpath(os.path.expanduser(root))
 
     def path(self, key: str) -> str:
         return f"{self.url}/{key}" if key else self.url
+
+    def local_path(self, key: str) -> Path:
+        return Path(self.path(key))
+
+    @functools.cached_property
+    def commits(self) -> ByRename:
+        return ByRename(self)
+
+    @property
+    def renames_atomically(self) -> bool:
+        return self._filesystem not in _BUCKET_MOUNTS
 
     def split(self) -> tuple["LocalStore", str]:
         parent, name = os.path.split(self.url)
@@ -225,38 +239,31 @@ class LocalStore:
             raise OSError(failures[0].errno, failures[0].strerror or str(failures[0]), self.path(folder))
 
     @_translated
-    def move(self, folder: str, destination: str, shadow: str | None = None) -> None:
+    def rename(self, folder: str, destination: str) -> None:
         source, target = self._inside(folder), self._inside(destination)
         _make_durably(os.path.dirname(target))
-        if shadow and self._filesystem in _BUCKET_MOUNTS:
-            return self._move_by_copying(folder, destination, shadow)
         os.rename(source, target)
         for parent in dict.fromkeys(map(os.path.dirname, (target, source))):
             uncached.sync(parent)
 
-    def _move_by_copying(self, folder: str, destination: str, shadow: str) -> None:
-        """The mount's own rename goes file by file, and would leave a part under each name if interrupted."""
-        for file in sorted(self.walk(folder), key=lambda file: file.key == join(folder, MARKER)):
-            self.upload(key := destination + file.key[len(folder) :], Path(self.path(file.key)))
-            self.sync([key])
-        for doomed in self.withdraw(folder, shadow):
-            self.delete_tree(doomed)
+    @_translated
+    def unlink(self, key: str) -> None:
+        os.unlink(self.path(key))
+
+    # The old interface, until its callers have switched.
+    renames = True
+
+    def move(self, folder: str, destination: str, shadow: str | None = None) -> None:
+        self.commits.move(folder, destination, shadow) if shadow else self.rename(folder, destination)
 
     def begin(self, folder: str, shadow: str) -> str:
-        self.write(join(shadow, CLAIM), b"")
-        return shadow
+        return self.commits.begin(folder, shadow)
 
-    @_translated
     def publish(self, folder: str, shadow: str) -> None:
-        os.unlink(self.path(join(shadow, CLAIM)))
-        self.move(shadow, folder)
-        with suppress(InsufficientDisk):  # with its shadow gone, the folder is a step even without the marker
-            self.write(join(folder, MARKER), b"")
+        self.commits.publish(folder, shadow)
 
     def withdraw(self, folder: str, shadow: str) -> list[str]:
-        self.delete(join(folder, MARKER))
-        self.move(folder, shadow)
-        return [shadow]
+        return self.commits.withdraw(folder, shadow)
 
     def _inside(self, key: str) -> str:
         path = self.path(key)

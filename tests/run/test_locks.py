@@ -152,12 +152,12 @@ input()
     "moment",
     [
         "writer, 'check_step'",
-        "run.store, 'begin'",
+        "run.store.commits, 'begin'",
         "run.store, 'sync'",
-        "run.store, 'publish'",
+        "run.store.commits, 'publish'",
         "os, 'rename'",
         "run, 'prune'",
-        "run.store, 'withdraw'",
+        "run.store.commits, 'withdraw'",
     ],
 )
 def test_a_frozen_writer_that_is_superseded_and_wakes_up_can_neither_commit_nor_delete(
@@ -194,7 +194,7 @@ def test_a_frozen_writer_that_wakes_up_in_a_thinning_leaves_the_step_whole(run, 
 
 def test_a_suspended_prune_neither_holds_up_training_nor_deletes_what_was_pinned_since(run, start, short_silence):
     save_steps(run, [1, 2])
-    frozen = start("freeze_before(run.store, 'withdraw'); list(map(run.delete, run.prune(ck.Keep(last=1))[1]))")
+    frozen = start("freeze_before(run.store.commits, 'withdraw'); list(map(run.delete, run.prune(ck.Keep(last=1))[1]))")
     wait_until_frozen(frozen)
     with ck.Keeper(run) as keeper:
         keeper.save(3, state_at(3)).result()

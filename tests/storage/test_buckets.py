@@ -127,9 +127,9 @@ def test_every_operation_outlasts_a_passing_fault_or_a_lost_answer(faulty, fault
     (tmp_path / "file").write_bytes(b"file")
     store.entries("")
     faulty.calls, faulty.fault = [], lambda call: fault if len(faulty.calls) % 2 else None
-    store.write(f"{store.begin('5', 'shadow')}/a", b"data")
+    store.write(f"{store.commits.begin('5', 'shadow')}/a", b"data")
     store.upload("5/b", tmp_path / "file")
-    store.publish("5", "shadow")
+    store.commits.publish("5", "shadow")
     assert store.replace("m", b"1", None) and store.replace("m", b"2", b"1")
     store.touch("m")
     assert memory[: store.read_into("5/a", memory)] == b"data"
@@ -180,10 +180,10 @@ def test_the_server_itself_enforces_conditions(bucket):
 
 def test_a_marker_on_its_way_to_a_cleared_folder_is_taken_back(faulty):
     store = open_store(faulty.url)
-    store.write(f"{store.begin('5', 'shadow')}/a", b"")
+    store.write(f"{store.commits.begin('5', 'shadow')}/a", b"")
     at_first_write(faulty, lambda: list(map(store.delete_tree, ["shadow", "5"])))
     with pytest.raises(FileNotFoundError):
-        store.publish("5", "shadow")
+        store.commits.publish("5", "shadow")
     assert store.walk("") == []
 
 
@@ -209,9 +209,10 @@ def test_a_marker_is_copied_last_and_deleted_first(faulty, pages_of_three):
     for name in ("_METADATA", "a/1", "a/2", "ckptkeeper-step.json", MARKER, "z/1", "z/2"):
         store.write(f"5/{name}", b"")
     faulty.calls = []
-    store.move("5", "aside")
+    store.commits.move("5", "aside", "shadow")
     copied, deleted = ([call.url for call in faulty.calls if call.kind == kind] for kind in ("write", "delete"))
-    deleted = [url for url in deleted if not url.endswith("/")]
+    copied = [url for url in copied if "shadow" not in url]
+    deleted = [url for url in deleted if not url.endswith("/") and "shadow" not in url]
     assert MARKER in copied[-1] and MARKER in deleted[0] and "ckptkeeper-step.json" in deleted[-1]
     assert (len(store.walk("aside")), store.walk("5")) == (7, [])
 

@@ -111,7 +111,7 @@ def test_names_are_kept_as_they_are(store):
     names = sorted(["a", "a b", "a#b", "a?b", "a%20b", "a+b", "a&b=c", "ü/層", "a:0", "~/('x',)"])
     fill(store, *(f"d/{name}" for name in names))
     assert keys(store) == [f"d/{name}" for name in names]
-    store.move("d", "e f")
+    store.commits.move("d", "e f", "shadow")
     for name in names:
         memory = memoryview(bytearray(30))
         assert memory[: store.read_into(f"e f/{name}", memory)] == f"d/{name}".encode()
@@ -156,23 +156,23 @@ def test_a_link_either_shares_the_bytes_or_makes_nothing(store):
 def test_a_move_takes_everything_and_overwrites_nothing(store):
     fill(store, "5/a", "5/b/c", f"5/{MARKER}", "50/a", "taken/a")
     with pytest.raises((FileExistsError, StorageError)):
-        store.move("5", "taken")
+        store.commits.move("5", "taken", "shadow")
     with pytest.raises(FileNotFoundError):
-        store.move("6", "aside/6")
-    store.move("5", "aside/5", SHADOW)
+        store.commits.move("6", "aside/6", "shadow")
+    store.commits.move("5", "aside/5", SHADOW)
     assert keys(store) == ["50/a", "aside/5/a", "aside/5/b/c", f"aside/5/{MARKER}", "taken/a"]
     assert store.read("aside/5/b/c") == b"5/b/c"
 
 
 def test_a_folder_is_published_and_withdrawn_beside_its_shadow(store):
-    fill(store, f"{store.begin('5', SHADOW)}/item/a")
+    fill(store, f"{store.commits.begin('5', SHADOW)}/item/a")
     assert store.entries(SHADOW) and not store.exists(f"5/{MARKER}")
-    store.publish("5", SHADOW)
+    store.commits.publish("5", SHADOW)
     assert keys(store) == [f"5/{MARKER}", "5/item/a"] and [entry.name for entry in store.entries("")] == ["5"]
-    left = store.withdraw("5", SHADOW)
+    left = store.commits.withdraw("5", SHADOW)
     assert not store.exists(f"5/{MARKER}")
     with pytest.raises(FileNotFoundError):
-        store.publish("5", SHADOW)
+        store.commits.publish("5", SHADOW)
     for folder in left:
         assert store.entries(SHADOW)
         store.delete_tree(folder)
@@ -180,11 +180,11 @@ def test_a_folder_is_published_and_withdrawn_beside_its_shadow(store):
 
 
 def test_a_folder_whose_claim_has_gone_is_not_published(store):
-    files = store.begin("5", SHADOW)
+    files = store.commits.begin("5", SHADOW)
     store.delete_tree(SHADOW)
     fill(store, f"{files}/a")
     with pytest.raises(FileNotFoundError):
-        store.publish("5", SHADOW)
+        store.commits.publish("5", SHADOW)
     assert not store.exists(f"5/{MARKER}")
 
 
