@@ -4,16 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple
 
-from ckptkeeper.cli.finding import step_at
 from ckptkeeper.config.settings import Settings
-from ckptkeeper.errors import CheckpointError, DamagedCheckpoint
+from ckptkeeper.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.format.contents import label
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.memory.preflight import Preflight, reading_demand
 from ckptkeeper.restoring.progress import progress_bar
-from ckptkeeper.run.opening import Located, open_step
+from ckptkeeper.run.opening import Located, read_folder, read_step
 from ckptkeeper.run.retention import Step
+from ckptkeeper.run.run import Run
 from ckptkeeper.storage import join
 from ckptkeeper.threads import map_parallel
 
@@ -42,27 +42,47 @@ class _Read(NamedTuple):
     run: Callable[[], object]
 
 
+class _DamageFound(DamagedCheckpoint):
+    """Raised, and not returned, so that `read_step` looks for another cause: a prune, or Git LFS."""
+
+    def __init__(self, size: int, problems: list[Problem]) -> None:
+        self.size, self.problems = size, problems
+
+
 def check_step(place: Located, step: Step | None, title: str) -> Finding:
+    """Checks the step or item at `place`. `step` is its entry in the run's listing, if it has one."""
     assert place.folder is not None
-    size, problems = step.size if step else 0, []
+    run, check = Run(place.store), partial(_check, place.item, title)
+    size, problems = 0, []
     verdict: Verdict
     try:
-        checkpoint = open_step(place.store, place.folder)
-        items = [name for name in checkpoint.items if place.item in (None, name)]
-        reads = _reads(checkpoint, items)
-        size = size if step and not place.item else sum(read.bytes for read in reads)
-        demand = reading_demand(checkpoint, checkpoint.arrays(place.item))
-        projection = Preflight(place.store, Settings()).restore(checkpoint.path, demand)
-        projection.check()
-        problems = _carry_out(reads, projection.threads, title)
-        verdict = "damaged" if problems else "intact" if checkpoint.checksummed else "unchecksummed"
+        if step:
+            verdict, size = read_step(run, step, check, hold=False).value
+        else:
+            verdict, size = read_folder(run, place.folder, check, hold=False)
+    except _DamageFound as found:
+        verdict, size, problems = "damaged", found.size, found.problems
+    except NoCheckpoint:
+        verdict = "pruned"
     except CheckpointError as error:
-        problems = [Problem(None, str(error))]
         verdict = "damaged" if isinstance(error, DamagedCheckpoint) else "unchecked"
-    if problems and step and ((now := step_at(place)) is None or now.thinned != step.thinned):
-        verdict, problems = "pruned", []
+        problems = [Problem(None, str(error))]
+    if step and not (place.item and size):
+        size = step.size
     path = place.store.path(join(place.folder, place.item or ""))
     return Finding(step.step if step else None, path, verdict, size, problems)
+
+
+def _check(item: str | None, title: str, checkpoint: Checkpoint) -> tuple[Verdict, int]:
+    """Returns the verdict on an undamaged checkpoint, and the bytes that were read."""
+    reads = _reads(checkpoint, [name for name in checkpoint.items if item in (None, name)])
+    size = sum(read.bytes for read in reads)
+    demand = reading_demand(checkpoint, checkpoint.arrays(item))
+    projection = Preflight(checkpoint.store, Settings()).restore(checkpoint.path, demand)
+    projection.check()
+    if problems := _carry_out(reads, projection.threads, title):
+        raise _DamageFound(size, problems)
+    return "intact" if checkpoint.checksummed else "unchecksummed", size
 
 
 def _reads(checkpoint: Checkpoint, items: list[str]) -> list[_Read]:

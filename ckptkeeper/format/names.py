@@ -1,9 +1,10 @@
 """Which items and leaves can have a folder of their own. Orbax escapes nothing, so the rest are refused."""
 
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterator, Mapping
 
-from ckptkeeper.format.contents import EMPTY_KINDS, Leaf, label
+from ckptkeeper.format.contents import EMPTY_KINDS, Item, Leaf, label
 from ckptkeeper.format.orbax_files import ITEM_FILES, METRICS_ITEM, STEP_METADATA
 from ckptkeeper.storage import MARKER
 
@@ -47,3 +48,23 @@ def leaf_problems(item: str, leaves: list[Leaf]) -> Iterator[str]:
             yield f"{label(item, leaf.path)}: Orbax would store it in the folder {name!r}. Rename a key"
         elif outer := [folders[up] for end in range(1, len(parts)) if (up := "/".join(parts[:end])) in folders]:
             yield f"{label(item, leaf.path)}: would be stored inside {label(item, outer[0].path)}. Rename a key"
+
+
+def case_clashes(items: Mapping[str, Item]) -> list[str]:
+    """The items and arrays that would share a folder on a disk that ignores case, as macOS and Windows do."""
+    problems = []
+    item_folders: dict[str, str] = {}
+    for name, item in items.items():
+        if item_folders.setdefault(_folded(name), name) != name:
+            problems.append(f"item {name!r}: would share a folder with {item_folders[_folded(name)]!r}. Rename one")
+        array_folders: dict[str, Leaf] = {}
+        for leaf in item.leaves:
+            first = array_folders.setdefault(_folded(leaf.name), leaf) if leaf.is_array else leaf
+            if first is not leaf:
+                ours, theirs = label(name, leaf.path), label(name, first.path)
+                problems.append(f"{ours}: would share a folder with {theirs}. Rename a key")
+    return problems
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFD", name).casefold()

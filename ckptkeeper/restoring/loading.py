@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from ckptkeeper.config.settings import Settings
-from ckptkeeper.errors import CheckpointError, InsufficientMemory, NoCheckpoint
+from ckptkeeper.errors import InsufficientMemory
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.memory.preflight import Preflight
@@ -13,15 +13,13 @@ from ckptkeeper.restoring.matching import Options
 from ckptkeeper.restoring.progress import progress_bar
 from ckptkeeper.restoring.request import Request
 from ckptkeeper.restoring.targets import Target
-from ckptkeeper.run import layout
-from ckptkeeper.run.opening import StepChoice, choose, locate, open_step
+from ckptkeeper.run.opening import StepChoice, locate, read_folder, read_step, step_number
 from ckptkeeper.run.run import Run
 from ckptkeeper.storage import Location, open_store
 from ckptkeeper.units import Size, format_size
 
 log = logging.getLogger("ckptkeeper")
 
-_ATTEMPTS = 20
 _ALONE = Cluster()
 
 
@@ -60,24 +58,14 @@ def load(
     preflight = Preflight(store, Settings.parse({"host_budget": host_budget, "memory_limit": memory_limit}))
     options, wanted, run = Options(shardings, partial, cast, dtype, numpy, in_place), Target(target), Run(store)
 
-    def read(folder: str, number: int | None) -> Any:
-        with run.reading(number):
-            return restore(open_step(store, folder), wanted, options, preflight, item=item, subtree=subtree)
+    def read(checkpoint: Checkpoint) -> Any:
+        return restore(checkpoint, wanted, options, preflight, item=item, subtree=subtree)
 
-    if folder is not None:
-        named = layout.STEP_NAME.fullmatch(folder)
-        number = int(named["step"]) if named else None
-        if step not in (None, "latest", number):
-            raise ValueError(f"{store.path(folder)} is a single step, so step={step!r} cannot be chosen from it.")
-        return read(folder, number)
-    for _ in range(_ATTEMPTS):
-        chosen = choose(run, step)
-        try:
-            return read(chosen.folder, chosen.step)
-        except CheckpointError:
-            if run.listing().find(chosen.step) == chosen:  # otherwise it was pruned while we read it
-                raise
-    raise NoCheckpoint(f"The steps of {store.url} are pruned faster than they can be read. Pin one, or keep more.")
+    if folder is None:
+        return read_step(run, step, read).value
+    if step not in (None, "latest", step_number(folder)):
+        raise ValueError(f"{store.path(folder)} is a single step, so step={step!r} cannot be chosen from it.")
+    return read_folder(run, folder, read)
 
 
 def restore(

@@ -1,22 +1,18 @@
 """Finding and restoring the newest intact step, in agreement with the job's other processes."""
 
-import gc
 import logging
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from ckptkeeper.arrays.tracking import Tracker
-from ckptkeeper.errors import DamagedCheckpoint, bulleted
+from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.restoring import targets
 from ckptkeeper.restoring.loading import restore
 from ckptkeeper.restoring.matching import Options
 from ckptkeeper.restoring.targets import Target
-from ckptkeeper.run.opening import StepChoice, choose, open_step
+from ckptkeeper.run.opening import StepChoice, read_step
 from ckptkeeper.run.retention import Step, last_good
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.writer import Writer
@@ -30,6 +26,7 @@ class Resumer:
 
     def __init__(self, store: Store, writer: Writer | None, cluster: Cluster, preflight: Preflight) -> None:
         self._store, self._writer, self._cluster, self._preflight = store, writer, cluster, preflight
+        self._run = writer.run if writer else Run(store)
 
     def resume(self, handed_over: list[Any], options: Options, tracker: Tracker) -> tuple[Any, int | None]:
         """Returns the newest intact step's state and number, or in an empty run the initial state and None.
@@ -38,89 +35,38 @@ class Resumer:
         """
         init = handed_over.pop()
         is_function = targets.is_initializer(init)
-        newest = self.candidate()
-        if newest is None:
+        if not self._cluster.on_primary("any step", self._has_steps):
             return targets.placed(init() if is_function else init, options.shardings), None
         target = Target(targets.outline(init) if is_function else init, weak=True)
         del init
-        return self._resume_from(newest, target, options, tracker)
+        read = partial(self._read, target, options)
+        (state, tracked, problem), step, _ = read_step(self._run, None, read, fall_back=True, cluster=self._cluster)
+        self._cluster.agree("tracked", partial(tracker.restore, tracked, problem))
+        self._cluster.on_primary("settle", partial(self._settle, step))
+        return state, step.step
 
     def restore(self, target: Any, step: StepChoice, subtree: str | None, options: Options) -> tuple[Any, int]:
         """Returns one step's state and number. Never falls back to another step."""
-        run = self._run if self._writer else Run(self._store)
-        chosen = msgspec.convert(self._cluster.on_primary("choose", lambda: choose(run, step)), Step)
 
-        def read() -> Any:
-            checkpoint = open_step(self._store, chosen.folder)
+        def read(checkpoint: Checkpoint) -> Any:
             return restore(checkpoint, Target(target), options, self._preflight, self._cluster, subtree=subtree)
 
-        with run.reading(chosen.step if self._writer else None):
-            return self.together(read), chosen.step
+        found = read_step(self._run, step, read, cluster=self._cluster)
+        return found.value, found.step.step
 
-    def candidate(self, below: int | None = None) -> Step | None:
-        """The newest step that is whole or might be, as the primary sees it."""
+    def _has_steps(self) -> bool:
+        """Also warns if the step that the run saved last is no longer there."""
+        steps, manifest = self._run.listing().steps, self._run.manifest()
+        last_saved = max(manifest.steps if manifest else (), default=-1)
+        if last_saved > (steps[-1].step if steps else -1):
+            log.warning("Step %d of %s has gone, and ckptkeeper did not delete it.", last_saved, self._store.url)
+        return bool(steps)
 
-        def find() -> Step | None:
-            steps = self._run.listing().steps
-            found = [step for step in steps if not step.thinned and (below is None or step.step < below)]
-            if below is None:
-                self._warn_of_vanished(steps)
-            if steps and not found and below is None:
-                raise DamagedCheckpoint(
-                    f"{self._store.url} has only thinned steps, which cannot be resumed. Nothing was changed. "
-                    "Load their items with ckptkeeper.load, and train in another folder."
-                )
-            return found[-1] if found else None
-
-        return msgspec.convert(self._cluster.on_primary("candidate", find), Step | None)
-
-    def _resume_from(self, step: Step | None, target: Target, options: Options, tracker: Tracker) -> tuple[Any, int]:
-        """Tries `step`, then older ones. Damaged steps are set aside only once an intact one is restored."""
-        damage: list[str] = []
-        oldest = None
-        while step:
-            try:
-                state, tracked, problem = self.together(partial(self._read, step, target, options))
-            except DamagedCheckpoint as error:
-                log.error("Step %d of %s is damaged: %s", step.step, self._store.url, str(error))
-                damage.append(f"step {step.step}: {error}")
-            else:
-                self._cluster.agree("tracked", partial(tracker.restore, tracked, problem))
-                self._cluster.on_primary("settle", partial(self._settle, step))
-                return state, step.step
-            gc.collect()  # the error's traceback is a cycle that holds the half-restored state
-            oldest, step = step, self.candidate(below=step.step)
-        restart = "call rewind(0)"
-        if oldest and oldest.step == 0:  # which a rewind to 0 keeps
-            restart = f"move {self._store.path(oldest.folder)} away and {restart}"
-        advice = f"Nothing was changed. Copy in a good step, or to start from scratch {restart} or use another folder."
-        raise DamagedCheckpoint(bulleted(f"No step of {self._store.url} is intact:", damage, advice))
-
-    def together(self, read: Callable[[], Any]) -> Any:
-        """Runs `read`. If it fails on any process, it fails on all."""
-        results = []
-        self._cluster.agree("restore", lambda: results.append(read()))
-        return results.pop()
-
-    @property
-    def _run(self) -> Run:
-        assert self._writer
-        return self._writer.run
-
-    def _warn_of_vanished(self, steps: list[Step]) -> None:
-        manifest, newest = self._run.manifest(), steps[-1].step if steps else -1
-        if gone := [number for number in (manifest.steps if manifest else ()) if number > newest]:
-            log.warning("Step %d of %s has gone, and ckptkeeper did not delete it.", max(gone), self._store.url)
-
-    def _read(self, step: Step, target: Target, options: Options) -> tuple[Any, bytes | None, str | None]:
-        if step.damage:
-            raise DamagedCheckpoint(step.damage)
-        with Run(self._store).reading(step.step if self._writer else None):
-            checkpoint = open_step(self._store, step.folder)
-            state = restore(checkpoint, target, options, self._preflight, self._cluster, resuming=True)
-            saved_by, running = checkpoint.tracked_processes(), self._cluster.processes
-            if saved_by in (0, running):
-                return state, checkpoint.read_tracked(self._cluster.process) if saved_by else None, None
+    def _read(self, target: Target, options: Options, checkpoint: Checkpoint) -> tuple[Any, bytes | None, str | None]:
+        state = restore(checkpoint, target, options, self._preflight, self._cluster, resuming=True)
+        saved_by, running = checkpoint.tracked_processes(), self._cluster.processes
+        if saved_by in (0, running):
+            return state, checkpoint.read_tracked(self._cluster.process) if saved_by else None, None
         problem = (
             f"{checkpoint.path} has tracked objects for {saved_by} processes, but this job has {running}. "
             f"Resume with {saved_by}, or without track() to start the data afresh."

@@ -12,8 +12,10 @@ from ckptkeeper.arrays import devices, shardings, tree
 from ckptkeeper.arrays.items import Files, Json, Tree, classify
 from ckptkeeper.errors import StateMismatch, bulleted
 from ckptkeeper.format import chunks, names
-from ckptkeeper.format.contents import Item, Leaf, label
+from ckptkeeper.format.contents import EMPTY_KINDS, Item, Leaf, label
 from ckptkeeper.format.orbax_files import JSON_FILE
+from ckptkeeper.run.layout import MANIFEST
+from ckptkeeper.storage import Store
 
 _SCALARS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
@@ -65,6 +67,22 @@ class FlatState:
     def uses_accelerator(self) -> bool:
         used = (device for home in self._homes.values() for device in devices.local(home.sharding))
         return any(map(devices.is_accelerator, used))
+
+    def check_savable(self, store: Store, *, has_tracked: bool) -> None:
+        """Refuses a state that is empty, or whose names this store cannot tell apart."""
+        if not has_tracked and self._is_empty():
+            raise StateMismatch(
+                "This state holds no arrays, numbers or text, so nothing was written: an empty step would take the "
+                "place of real ones. If you passed a function or a method, call it and save its result."
+            )
+        clashes = names.case_clashes(self.items)
+        if clashes and store.exists(MANIFEST.upper()):  # which only a disk that ignores case can find
+            raise StateMismatch(bulleted(f"{store.url} ignores the case of names, and nothing was written:", clashes))
+
+    def _is_empty(self) -> bool:
+        has_leaves = any(leaf.kind not in EMPTY_KINDS for item in self.items.values() for leaf in item.leaves)
+        has_json = any(data not in (b"null", b"{}", b"[]") for data in self.files.values())
+        return not (has_leaves or has_json or self.writers)
 
     def _add(self, name: str, item: Tree | Json | Files) -> None:
         if problem := names.item_problem(name):

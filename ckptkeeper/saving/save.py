@@ -51,6 +51,7 @@ class Save:
         """Takes the state apart and projects the save. Writes nothing."""
         self._store, self._planner, self._links = store, planner, links
         self.snapshot = FlatState(state)
+        self.snapshot.check_savable(store, has_tracked=bool(tracked))
         jax.block_until_ready([array.value for array in self.snapshot.arrays])
         self._began, self._memory_before = time.monotonic(), own_memory()
         self.metrics, self._tracked = metrics, tracked

@@ -13,8 +13,9 @@ from support import flip_bit
 from terminal import cli
 
 import ckptkeeper as ck
-from ckptkeeper.cli import checking, main
 from ckptkeeper.memory.projection import Projection
+from ckptkeeper.cli import main
+from ckptkeeper.run import opening
 from ckptkeeper.units import GiB
 
 
@@ -75,13 +76,13 @@ def test_a_read_error_is_not_called_damage(run, monkeypatch):
 
 
 def test_a_step_that_is_pruned_while_it_is_read_is_not_called_damaged(run, monkeypatch):
-    def open_then_prune(store, folder, _open=checking.open_step):
+    def open_then_prune(store, folder, _open=opening.open_step):
         checkpoint = _open(store, folder)
         cli("prune", run, "--keep-last", 3, "--yes")
         return checkpoint
 
     own_run(run)
-    monkeypatch.setattr(checking, "open_step", open_then_prune)
+    monkeypatch.setattr(opening, "open_step", open_then_prune)
     assert list(verdicts(run, status=0).values()) == ["pruned", "pruned", "intact", "intact", "intact"]
 
 

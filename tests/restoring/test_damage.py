@@ -130,13 +130,6 @@ def test_with_no_intact_step_resume_raises_and_never_starts_from_scratch(run, ha
         assert keeper.resume(state_at(0))[1] == 0
 
 
-def test_a_damaged_step_zero_which_a_rewind_would_keep_is_named_in_the_advice(run):
-    save_steps(run, [0])
-    flip_bit(run / "0/default/w/c.0.0")
-    with ck.Keeper(run) as keeper, pytest.raises(ck.DamagedCheckpoint, match=r"move \S+/run/0 away"):
-        keeper.resume(state_at(0))
-
-
 def test_a_newest_step_that_has_vanished_is_reported(run, caplog):
     save_steps(run, [1, 2])
     shutil.rmtree(run / "2")
