@@ -24,7 +24,7 @@ def store_files(store: Store, folder: str, item: str, files: Files) -> dict[str,
     It writes into a scratch folder, so that processes do not see one another's half-written files. That is beside
     the step where possible, because the temporary folder is often small, or in memory.
     """
-    scratch = Path(tempfile.mkdtemp(prefix="ckptkeeper-", dir=store.path(folder) if store.renames else None))
+    scratch = Path(tempfile.mkdtemp(prefix="ckptkeeper-", dir=store.local_path(folder)))
     try:
         (scratch / item).mkdir()
         files.write(scratch / item)
@@ -45,7 +45,7 @@ def store_files(store: Store, folder: str, item: str, files: Files) -> dict[str,
 @contextmanager
 def local_folder(store: Store, folder: str) -> Iterator[str]:
     """A folder of the store, for code that can only open local files. A bucket's is copied for the while."""
-    if store.renames:
+    if store.local_path(folder):
         yield store.path(folder)
         return
     with tempfile.TemporaryDirectory(prefix="ckptkeeper-") as scratch:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -95,9 +94,9 @@ class Request:
         if item.kind == "files":
             if target and not target.is_stateless:
                 self._matcher.problems.append(f"item {name!r}: plain files in the checkpoint, but a tree in the target")
-            folder = checkpoint.store.path(checkpoint.item_folder(name))
+            folder = checkpoint.item_folder(name)
             callback = target.slots[0].value() if target and target.is_stateless else None
-            return lambda: callback or (Path(folder) if checkpoint.store.renames else folder)
+            return lambda: callback or checkpoint.store.local_path(folder) or checkpoint.store.path(folder)
         leaves = self._below_subtree(item.leaves)
         if target is None or (is_blank and target.slots[0].value() is None):
             values = self._matcher.without_target(name, leaves, prefix)

@@ -13,8 +13,8 @@ from support import flip_bit
 from terminal import cli
 
 import ckptkeeper as ck
-from ckptkeeper.memory.projection import Projection
 from ckptkeeper.cli import main
+from ckptkeeper.memory.projection import Projection
 from ckptkeeper.run import opening
 from ckptkeeper.units import GiB
 

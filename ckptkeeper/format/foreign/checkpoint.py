@@ -12,7 +12,6 @@ from ckptkeeper.format import orbax_files as orbax
 from ckptkeeper.format.checksums import decode_json, seen_twice
 from ckptkeeper.format.contents import DEFAULT_ITEM, Item, Leaf, LeafKind
 from ckptkeeper.format.foreign.arrays import Arrays
-from ckptkeeper.format.foreign.streams import read_size
 from ckptkeeper.format.reading import Checkpoint, Take, read_orbax_json, stays_inside
 from ckptkeeper.storage import MARKER, Store, join
 from ckptkeeper.threads import map_parallel
@@ -113,7 +112,7 @@ class ForeignCheckpoint(Checkpoint):
 
     def piece_bytes(self, item: str, leaf: Leaf) -> int:
         is_streamed = self._arrays[item].is_streamed(leaf)
-        return min(leaf.chunk_bytes, read_size(self.store)) if is_streamed else leaf.chunk_bytes
+        return min(leaf.chunk_bytes, self.store.read_size) if is_streamed else leaf.chunk_bytes
 
     def retained_bytes(self, largest_piece: int) -> int:
         """What is read gets its buffers from malloc, which keeps a few of those that it did not map."""

@@ -23,10 +23,6 @@ _INDEX_ENTRY = struct.Struct("<QQ")
 _NO_CHUNK = 2**64 - 1
 
 
-def read_size(store: Store) -> int:
-    return PIECE if store.renames else 2 * PIECE  # each request to a bucket waits for its first byte
-
-
 @dataclass
 class Stream:
     """The stretch from `start` to `end` of a file, or of `data` if that is at hand. Reading moves `start` on."""
@@ -81,7 +77,7 @@ def pieces(layout: Layout) -> Iterator[grid.Region]:
 def decode(chunk: Stream, layout: Layout, buffer: chunks.ThreadBuffer) -> Iterator[tuple[grid.Region, np.ndarray]]:
     """Each of `pieces`, with its elements. They are valid until the next one is asked for."""
     dtype = chunks.dtype_named(layout.dtype)
-    reader = zstandard.ZstdDecompressor().stream_reader(chunk, read_size(chunk.store)) if layout.compressed else chunk
+    reader = zstandard.ZstdDecompressor().stream_reader(chunk, chunk.store.read_size) if layout.compressed else chunk
     try:
         for area in pieces(layout):
             memory, done = buffer.take(math.prod(grid.extent(area)) * dtype.itemsize), 0
