@@ -101,8 +101,7 @@ class Catalog:
 
         found = {name: read(name) for name in unread if newest_only and _number(name) == _number(unread[-1])}
         if not any(one.step and not one.step.damage for one in found.values()):
-            # Local reads of small files hold the GIL most of the time, so threads only slow them down.
-            folders = map_parallel(read, unread, 0 if self._store.renames else self._store.threads)
+            folders = map_parallel(read, unread, self._store.small_file_threads)
             found = dict(zip(unread, folders, strict=True))
         odd = [name for name, one in found.items() if not one.unfinished and not (one.step and one.step.owned)]
         if self._moved(odd, found, shadows):
@@ -138,7 +137,7 @@ class Catalog:
         """Indexed steps whose folders are still there, without their files, as a purge of scratch space leaves them."""
         names = [name for name in folders if name.isdigit() and int(name) in self.indexed]
         numbers = {step.step for step in steps} if names else set()
-        missing = RECORD if self._store.renames else MARKER
+        missing = self._store.commits.missing_file(()) or RECORD
         return [
             Step(int(name), name, owned=False, damage=f"{self._store.path(join(name, missing))} is missing.")
             for name in names
@@ -183,7 +182,7 @@ def _examine(store: Store, folder: str, run_id: str | None, shadow_tokens: Colle
     ours = RECORD in names or written_by_us(store, folder)
 
     # A bucket, or a rename that copies, leaves part of a step beside its shadow. Stock Orbax's steps are never that.
-    if not store.renames and MARKER not in names:
+    if store.commits.missing_file(names):
         return _Folder(unfinished=bool(shadow_tokens) and not pinned and (ours or STEP_METADATA not in names))
     if record:
         has_shadow = record.token in shadow_tokens

@@ -91,16 +91,8 @@ def shadow_of(store: Store, step: Step) -> str:
 def _drop(store: Store, step: Step, fence: Callable[[], None]) -> list[Leftover]:
     shadow = shadow_of(store, step)
     store.delete_tree(shadow)  # a backup that was synced twice can hold both
-    folders = store.withdraw(step.folder, shadow)
-
-    def undo() -> None:
-        if step.folder not in folders:
-            store.move(shadow, step.folder)
-        elif not (store.entries(shadow) and store.exists(join(step.folder, layout.RECORD))):
-            return  # the successor has finished the deletion
-        store.write(join(step.folder, MARKER), b"")
-
-    _undo_if_superseded(fence, undo)
+    folders = store.commits.withdraw(step.folder, shadow)
+    _undo_if_superseded(fence, lambda: store.commits.reinstate(step.folder, shadow, layout.RECORD))
     return [Leftover(step.step, tuple(folders))]
 
 
@@ -121,7 +113,7 @@ def _thin(store: Store, verdict: Verdict, fence: Callable[[], None]) -> list[Lef
     garbage = []
     for item in dropped:
         with suppress(FileNotFoundError):  # an item without files has no folder
-            folders = store.withdraw(join(step.folder, item), layout.shadow(step.folder, layout.new_token()))
+            folders = store.commits.withdraw(join(step.folder, item), layout.shadow(step.folder, layout.new_token()))
             garbage.append(Leftover(step.step, tuple(folders)))
     return garbage
 

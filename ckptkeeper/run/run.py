@@ -198,7 +198,7 @@ class Run:
                 fence()
                 whose = "own" if self._is_own(step) else "foreign"
                 folder = join(layout.ASIDE, f"{step.step}-{reason}-{whose}-{secrets.token_hex(4)}")
-                self.store.move(step.folder, folder, pruning.shadow_of(self.store, step))
+                self.store.commits.move(step.folder, folder, pruning.shadow_of(self.store, step))
                 self._catalog.forget([step.folder])
                 self.note("aside", step=step.step, reason=reason, folder=folder)
             self._reindex(self.listing(fresh=False).steps)

@@ -71,7 +71,7 @@ class Writer:
         if self._store.entries(folder) or self._store.exists(folder):
             raise StepExists(f"Cannot save step {step}: {self._store.path(folder)} is in the way. Move it elsewhere.")
         token = layout.new_token()
-        return Draft(step, folder, token, self._store.begin(folder, layout.shadow(folder, token)))
+        return Draft(step, folder, token, self._store.commits.begin(folder, layout.shadow(folder, token)))
 
     @contextmanager
     def writing(self, draft: Draft) -> Iterator[None]:
@@ -97,12 +97,12 @@ class Writer:
             map_parallel(lambda key: self._store.write(key, files[key]), list(files), threads)
             self._store.sync([*unsynced, *files])
             with self.run.editing():
-                if self._store.renames and self._store.entries(draft.folder):
+                if self._store.commits.is_blocked(draft.folder):
                     raise StepExists(
                         f"Cannot commit step {draft.step}: something else wrote into {self._store.path(draft.folder)} "
                         "during the save. Call wait() before adding files to a step, or save them as one of its Items."
                     )
-                self._store.publish(draft.folder, draft.shadow)
+                self._store.commits.publish(draft.folder, draft.shadow)
         self.newest = Step(draft.step, draft.folder)
 
     def abort(self, draft: Draft) -> None:
@@ -188,22 +188,14 @@ class Writer:
 
     def _discard(self, leftover: Leftover) -> None:
         """Deletes a leftover, in such a way that a superseded writer that wakes up cannot publish half of it."""
-        store = self._store
         shadows = [folder for folder in leftover.folders if layout.TEMPORARY in folder]
         remnants = [folder for folder in leftover.folders if folder not in shadows]
-        is_save = not self.newest or leftover.step > self.newest.step
-        if not shadows or (remnants if store.renames else not is_save):
+        if not shadows:
             self.run.delete(leftover)
             return
-        for shadow in shadows:
-            fresh = layout.shadow(shadow.partition(layout.TEMPORARY)[0], layout.new_token())
-            with suppress(FileNotFoundError):  # a prune from the command line may have just deleted it
-                store.withdraw(shadow, fresh)
-            store.delete_tree(fresh if store.renames else shadow)
-        # On a bucket one shadow stays, without a claim, so that files that arrive late are a leftover too.
-        for remnant in remnants:
-            if not store.exists(join(remnant, MARKER)):
-                store.delete_tree(remnant, fresh)
+        new_shadow = layout.shadow(shadows[0].partition(layout.TEMPORARY)[0], layout.new_token())
+        is_save = not self.newest or leftover.step > self.newest.step
+        self._store.commits.discard(remnants, shadows, new_shadow, is_save=is_save)
 
 
 class _Janitor:
