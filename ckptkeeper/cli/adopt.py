@@ -8,7 +8,7 @@ from ckptkeeper.cli.options import default_path, read_options, read_rules, requi
 from ckptkeeper.cli.output import count
 from ckptkeeper.cli.status import Status
 from ckptkeeper.cli.survey import Survey
-from ckptkeeper.run.retention import total_bytes
+from ckptkeeper.run.step import total_bytes
 from ckptkeeper.units import format_size
 
 

@@ -18,7 +18,7 @@ def read_options(arguments: Namespace) -> dict[str, Any]:
 
 def read_rules(arguments: Namespace, config: dict[str, Any]) -> Keep | None:
     """None if neither names a rule. The environment is not asked: a forgotten variable must not delete steps."""
-    flags = {rule: value for rule in KEEP_RULES if (value := getattr(arguments, f"keep_{rule}")) is not None}
+    flags = {rule: value for rule in KEEP_RULES if (value := getattr(arguments, f"keep_{rule}", None)) is not None}
     if "every" in flags:
         if len(set(flags["every"])) > 1:
             raise ValueError("--keep-every is given twice, and a policy has only one. Pin the other steps.")

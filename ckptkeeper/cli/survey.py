@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from ckptkeeper.run.layout import TEMPORARY
 from ckptkeeper.run.policy import Keep
-from ckptkeeper.run.retention import Decision, Step, Verdict, decide, total_bytes
+from ckptkeeper.run.retention import Decision, Verdict, decide
 from ckptkeeper.run.run import Aside, Run
+from ckptkeeper.run.step import Step, total_bytes
 from ckptkeeper.storage import File
 
 _ABANDONED_SECONDS = 3600.0

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from ckptkeeper.format.checksums import TRAILER, crc32c
+from ckptkeeper.format.contents import FINITE, INFINITE, NAN
 from ckptkeeper.format.grid import Shape
 from ckptkeeper.units import MiB
 
@@ -64,18 +65,28 @@ def fault(file: np.ndarray, size: int, expected: bytes) -> str | None:
     return None if checksum == expected else "holds a chunk that belongs elsewhere"
 
 
-def has_nan(array: np.ndarray) -> bool:
-    """For a contiguous array. Reductions need no temporary, and run at memory speed."""
+def scan(array: np.ndarray) -> int:
+    """Returns the worst that a contiguous array holds: `FINITE`, `INFINITE` or `NAN`.
+
+    It uses reductions, which need no temporary array and run at memory speed.
+    """
     flat, name = array.reshape(-1), name_of(array.dtype)
-    if name in _HALF_INFINITY:  # NaNs are the bit patterns above infinity, of either sign
-        infinity = _HALF_INFINITY[name]
-        return bool(flat.view(np.int16).max() > infinity or flat.view(np.uint16).max() > 0x8000 | infinity)
+    if name in _HALF_INFINITY:
+        # NumPy's 16-bit floats are slow. Without the sign bit, NaNs are the bit patterns above infinity.
+        largest = max(int(flat.view(np.int16).max()), int(flat.view(np.uint16).max()) - 0x8000)
+        return NAN if largest > _HALF_INFINITY[name] else INFINITE if largest == _HALF_INFINITY[name] else FINITE
     if name.startswith("float8"):
-        return any(np.isnan(flat[start : start + MiB]).any() for start in range(0, flat.size, MiB))
-    if array.dtype.kind in "fc":
-        with np.errstate(invalid="ignore"):
-            return math.isnan(flat.view(flat.real.dtype).max())
-    return False
+        blocks = (flat[start : start + MiB] for start in range(0, flat.size, MiB))
+        faulty = (block for block in blocks if not np.isfinite(block).all())
+        return max((NAN if np.isnan(block).any() else INFINITE for block in faulty), default=FINITE)
+    if array.dtype.kind not in "fc":
+        return FINITE
+    reals = flat.view(flat.real.dtype)
+    with np.errstate(all="ignore"):
+        if math.isfinite(np.einsum("i->", reals)):  # one pass, and twice as fast as `sum`
+            return FINITE
+        extremes = reals.max(), reals.min()  # the sum may only have overflowed
+    return NAN if math.isnan(extremes[0]) else INFINITE if any(map(math.isinf, extremes)) else FINITE
 
 
 def allocate(size: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -16,6 +17,9 @@ DEFAULT_ITEM = "default"
 
 LeafKind = Literal["jax", "numpy", "numpy_scalar", "scalar", "text", "none", "dict", "list", "tuple"]
 EMPTY_KINDS = ("none", "dict", "list", "tuple")
+
+FINITE, INFINITE, NAN = 0, 1, 2
+"""The worst value that an array holds, as levels that can be compared."""
 
 
 class Leaf(msgspec.Struct, omit_defaults=True, gc=False):
@@ -40,6 +44,8 @@ class Leaf(msgspec.Struct, omit_defaults=True, gc=False):
     """Set for a typed PRNG key. The dtype and shape are then those of its key data."""
     text: str = ""
     has_nan: bool = False
+    has_inf: bool = False
+    """Set only if it has no NaN."""
     above: tuple[str, ...] = ()
     """Never stored. When a subtree is restored, the start of the path, which `path` then lacks."""
 
@@ -64,9 +70,9 @@ class Leaf(msgspec.Struct, omit_defaults=True, gc=False):
 
 @functools.cache
 def _itemsize(dtype: str) -> int:
-    from ckptkeeper.format.chunks import dtype_named  # NumPy is too slow an import for `inspect RUN`
-
-    return dtype_named(dtype).itemsize
+    """Reads the size from the name, since NumPy is too slow an import for `inspect`. Narrow types take a byte."""
+    bits = re.search(r"[0-9]+", dtype)
+    return max(1, int(bits[0]) // 8) if bits else 1
 
 
 class Item(msgspec.Struct, omit_defaults=True):

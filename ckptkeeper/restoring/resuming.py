@@ -12,9 +12,10 @@ from ckptkeeper.restoring import targets
 from ckptkeeper.restoring.loading import restore
 from ckptkeeper.restoring.matching import Options
 from ckptkeeper.restoring.targets import Target
+from ckptkeeper.run.divergence import rewind_advice
 from ckptkeeper.run.opening import StepChoice, read_step
-from ckptkeeper.run.retention import Step, last_good
 from ckptkeeper.run.run import Run
+from ckptkeeper.run.step import Step
 from ckptkeeper.run.writer import Writer
 from ckptkeeper.storage import Store
 
@@ -80,13 +81,7 @@ class Resumer:
             self._writer.set_aside(later, "fallback")
             numbers = [step.step for step in later]
             log.warning("Fell back to step %d. The steps %s were set aside, not deleted.", resumed.step, numbers)
-        good = last_good([step for step in steps if step.step <= resumed.step])
-        if good and resumed.nan_leaves and good.step != resumed.step:
-            log.warning(
-                "Step %d holds NaN in %d leaves. To go back to the last good state, call rewind(%d) before resume.",
-                resumed.step,
-                resumed.nan_leaves,
-                good.step,
-            )
+        if advice := rewind_advice(steps, resumed):
+            log.warning("%s", advice)
         self._run.note("resume", step=resumed.step)
         log.info("Resumed %s from step %d.", self._store.url, resumed.step)

@@ -16,7 +16,7 @@ from ckptkeeper.run import layout
 from ckptkeeper.run.documents import read_record
 from ckptkeeper.run.layout import PIN, RECORD, Manifest, Record
 from ckptkeeper.run.metrics import flatten_metrics
-from ckptkeeper.run.retention import Step
+from ckptkeeper.run.step import Step
 from ckptkeeper.storage import MARKER, Entry, Store, join
 from ckptkeeper.threads import map_parallel
 
@@ -218,6 +218,7 @@ def _describe(record: Record, number: int, folder: str, owned: bool, pinned: boo
         save_seconds=record.save_seconds,
         metrics=record.metrics,
         nan_leaves=record.nan_leaves,
+        nonfinite=record.nonfinite,
         items=record.items,
         shared=record.shared,
     )

@@ -47,6 +47,9 @@ class Record(msgspec.Struct, omit_defaults=True):
     save_seconds: float | None = None
     metrics: dict[str, float | None] = {}
     nan_leaves: int | None = None
+    """How many leaves hold NaN. None for a step that stock Orbax wrote."""
+    nonfinite: dict[str, tuple[int, int]] | None = None
+    """By name, the level (`INFINITE` or `NAN`) and the bytes of leaves that are not finite. Early records lack it."""
     shared: dict[str, dict[str, int]] = {}
     dropped_items: list[ItemName] = []
 

@@ -24,8 +24,10 @@ def plan(store: Store, listing: Listing, policy: Keep | None) -> Decision:
     if not decision.changes:
         return decision
     held = {one.kind for one in lease.holders(store, lease.READER) if one.is_alive(store)}
-    return decision.sparing(
-        {v.step.folder: "being read" for v in decision.changes if lease.reader(v.step.step) in held}
+    return decision.overriding(
+        Verdict(v.step, "keep", ("being read",), spared=True)
+        for v in decision.changes
+        if lease.reader(v.step.step) in held
     )
 
 
@@ -56,17 +58,17 @@ def carry_out(
         kind, step = "thin" if verdict.action == "thin" else "delete", verdict.step
         events.add(kind, step=step.step, bytes=step.size, metrics=step.metrics, reason=", ".join(verdict.reasons))
     events.flush()
-    garbage, failed, warnings = [], {}, []
+    garbage, failed, warnings = [], [], []
     for verdict in sorted(decision.changes, key=lambda verdict: verdict.action):  # drops make room to thin
         fence()
         try:
             garbage += _thin(store, verdict, fence) if verdict.action == "thin" else _drop(store, verdict.step, fence)
         except (StorageError, InsufficientDisk, DamagedCheckpoint, OSError) as error:
-            failed[verdict.step.folder] = "could not be removed"
+            failed.append(Verdict(verdict.step, "keep", ("could not be removed",)))
             warnings.append(f"Step {verdict.step.step} could not be pruned, and the next prune tries again: {error}")
             events.add("prune-failed", step=verdict.step.step, reason=str(error))
     events.flush()
-    return decision.sparing(failed, warnings), garbage
+    return decision.overriding(failed, warnings), garbage
 
 
 def delete(store: Store, leftover: Leftover) -> None:

@@ -1,45 +1,19 @@
-"""Which steps stay, and why. Pure: the library, `inspect` and `prune` all ask `decide`."""
+"""Deciding which steps stay, and why. Does no I/O: the library, `inspect` and `prune` all call `decide`."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 import msgspec
 
+from ckptkeeper.run.divergence import steps_before_divergence
 from ckptkeeper.run.policy import Best, Keep
+from ckptkeeper.run.step import Step, Usage
 from ckptkeeper.units import format_duration, format_size
 
-
-class Step(msgspec.Struct, frozen=True, gc=False):
-    """What is known of one step without opening its items."""
-
-    step: int
-    folder: str
-    owned: bool = True
-    """This run wrote it or adopted it. No other step is ever deleted."""
-    pinned: bool = False
-    thinned: bool = False
-    damage: str | None = None
-    """Why its record cannot be read."""
-    saved_at: float = 0.0
-    save_seconds: float | None = None
-    metrics: dict[str, float | None] = {}
-    nan_leaves: int | None = None
-    """How many leaves hold NaN. Unknown for steps that stock Orbax wrote."""
-    items: dict[str, int] = {}
-    """Bytes by item."""
-    shared: dict[str, dict[str, int]] = {}
-    """By item, the arrays that other steps may link to, and their bytes."""
-
-    @property
-    def size(self) -> int:
-        return sum(self.items.values())
-
-    @property
-    def resumable(self) -> bool:
-        return not self.thinned and self.damage is None
+_Reasons = dict[str, tuple[str, ...]]
+"""By folder, why a step is wanted."""
 
 
 class Verdict(msgspec.Struct, frozen=True, gc=False):
@@ -48,6 +22,8 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
     reasons: tuple[str, ...]
     dropped_items: tuple[str, ...] = ()
     """What a thinning removes."""
+    spared: bool = False
+    """No rule picks the step. It stays for now, but gives way to a save that has no room."""
 
 
 @dataclass(frozen=True)
@@ -55,166 +31,151 @@ class Decision:
     verdicts: list[Verdict]
     """One for each step, oldest first."""
     warnings: list[str] = field(default_factory=list)
+    relied_on: list[Step] = field(default_factory=list)
+    """The kept steps that others give way to. If one of them is damaged, the decision is wrong."""
 
     @cached_property
     def changes(self) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if verdict.action != "keep"]
 
-    def sparing(self, reasons: Mapping[str, str], warnings: Sequence[str] = ()) -> "Decision":
-        """The same, except that the folders in `reasons` stay as they are."""
-        if not reasons:
-            return self
-        verdicts = [
-            Verdict(verdict.step, "keep", (reasons[verdict.step.folder],))
-            if verdict.step.folder in reasons
-            else verdict
-            for verdict in self.verdicts
-        ]
-        return Decision(verdicts, [*self.warnings, *warnings])
-
     @property
     def freed_bytes(self) -> int:
-        usage = _Usage(verdict.step for verdict in self.verdicts)
+        usage = Usage(verdict.step for verdict in self.verdicts)
         before = usage.total
         for verdict in self.changes:
             usage.remove(verdict.step, verdict.dropped_items or verdict.step.items)
         return before - usage.total
 
-
-def total_bytes(steps: Iterable[Step]) -> int:
-    """What the steps take together, counting shared files once."""
-    return _Usage(steps).total
+    def overriding(self, verdicts: Iterable[Verdict], warnings: Sequence[str] = ()) -> "Decision":
+        """Returns the same decision, with other verdicts on some steps."""
+        others = {verdict.step.folder: verdict for verdict in verdicts}
+        if not others:
+            return self
+        merged = [others.get(verdict.step.folder, verdict) for verdict in self.verdicts]
+        return replace(self, verdicts=merged, warnings=[*self.warnings, *warnings])
 
 
 def rank(steps: Iterable[Step], rule: Best) -> list[Step]:
-    """The steps that have a finite value of the rule's metric, best first. The newer wins a tie."""
+    """Returns the steps that have a finite value of the rule's metric, best first. The newer wins a tie."""
     sign = 1 if rule.mode == "min" else -1
     scored = [(sign * value, step) for step in steps if (value := step.metrics.get(rule.metric)) is not None]
     return [step for _, step in sorted(scored, key=lambda pair: (pair[0], -pair[1].step))]
 
 
-def last_good(steps: Sequence[Step]) -> Step | None:
-    """Among `steps`, oldest first, the newest resumable one with the fewest leaves that hold NaN."""
-    known = [step for step in steps if step.resumable and step.nan_leaves is not None]
-    fewest = min(reversed(known), key=lambda step: step.nan_leaves or 0, default=None)
-    if fewest and fewest.nan_leaves:  # an adopted step, whose count is unknown, may be better still
-        return next((step for step in reversed(steps) if step.resumable and step.nan_leaves is None), fewest)
-    return fewest
-
-
 def decide(steps: Iterable[Step], policy: Keep | None) -> Decision:
-    """A verdict on every step. With no policy, all stay."""
+    """Returns a verdict on every step. With no policy, all stay."""
     ordered = sorted(steps, key=lambda step: step.step)
     ours = [step for step in ordered if step.owned and step.damage is None]
-    warnings: list[str] = []
-    protected = _protections(ordered, ours)
-    recent, archived, best = _selections(ours, policy, warnings)
-
-    verdicts = {}
-    archive = policy.archive_items if policy else ()
-    for step in ordered:
-        folder = step.folder
-        whole = protected.get(folder, ()) + recent.get(folder, ())
-        reasons = whole + archived.get(folder, ()) + best.get(folder, ())
-        extra = tuple(item for item in step.items if item not in archive) if archive and reasons and not whole else ()
-        if extra and not step.thinned and (missing := [item for item in archive if item not in step.items]):
-            warnings.append(f"archive_items names {missing}, but a step has {sorted(step.items)}. It stays whole.")
-            extra = ()
-        if not reasons:
-            verdicts[folder] = Verdict(step, "drop", ("no rule keeps it",))
-        elif extra and len(extra) < len(step.items):
-            verdicts[folder] = Verdict(step, "thin", reasons, extra)
-        else:
-            verdicts[folder] = Verdict(step, "keep", reasons)
+    wanted = _Wanted(ordered, ours, policy)
+    verdicts = {step.folder: wanted.verdict(step) for step in ordered}
 
     if policy and policy.max_bytes is not None:
-        expendable = [step for step in ours if step.folder not in protected and step.folder not in best]
-        # Milestones outlast merely recent steps. The sort is stable, so the oldest of each kind goes first.
-        expendable.sort(key=lambda step: step.folder in archived)
-        _fit(verdicts, ours, expendable, policy.max_bytes, warnings)
-    return Decision(list(verdicts.values()), list(dict.fromkeys(warnings)))
+        # Spared steps go first, then recent ones, then milestones. The sort is stable: of each kind, the oldest first.
+        expendable = [step for step in ours if step.folder not in wanted.protected and step.folder not in wanted.best]
+        expendable.sort(key=lambda step: (not verdicts[step.folder].spared, step.folder in wanted.milestones))
+        wanted.warnings += _fit(verdicts, ours, expendable, policy.max_bytes)
+
+    relied_on = {step.folder: step for step in wanted.winners}
+    if policy and policy.every:  # a milestone displaces only the other steps of its own interval
+        every = policy.every
+        contested = {step.step // every for step in ours if verdicts[step.folder].action == "drop"}
+        relied_on |= {s.folder: s for s in ours if s.folder in wanted.milestones and s.step // every in contested}
+    kept = [step for step in relied_on.values() if verdicts[step.folder].action != "drop"]
+    return Decision(list(verdicts.values()), list(dict.fromkeys(wanted.warnings)), kept)
 
 
-_Reasons = dict[str, tuple[str, ...]]
+class _Wanted:
+    """What each rule of a policy, and each built-in protection, asks to keep."""
+
+    def __init__(self, steps: list[Step], ours: list[Step], policy: Keep | None) -> None:
+        self.protected: _Reasons = {}
+        self.recent: _Reasons = {}
+        self.milestones: _Reasons = {}
+        self.best: _Reasons = {}
+        self.winners: list[Step] = []
+        """The steps that won a place that another step would otherwise have."""
+        self.warnings: list[str] = []
+        self._awaited_metrics: list[str] = []
+        self._archive_items = policy.archive_items if policy else ()
+
+        resumable = [step for step in ours if step.resumable]
+        self._add_winners(self.protected, resumable[-1:], "newest")
+        self._add_winners(self.protected, steps_before_divergence(resumable), "last before NaN")
+        _add(self.protected, [step for step in steps if step.pinned], "pinned")
+        _add(self.protected, [step for step in steps if step.damage], "damaged")
+        _add(self.protected, [step for step in steps if not step.owned and not step.damage], "not adopted")
+        if policy and policy.selects:
+            self._apply(policy, ours, resumable)
+        else:
+            _add(self.recent, ours, "fits max_bytes" if policy else "no policy")
+
+    def verdict(self, step: Step) -> Verdict:
+        whole = self.protected.get(step.folder, ()) + self.recent.get(step.folder, ())
+        reasons = whole + self.milestones.get(step.folder, ()) + self.best.get(step.folder, ())
+        if not reasons and self._awaited_metrics:
+            return Verdict(step, "keep", (f"no step has {self._awaited_metrics[0]} yet",), spared=True)
+        if not reasons:
+            return Verdict(step, "drop", ("no rule keeps it",))
+        dropped_items = () if whole else self._items_to_drop(step)
+        return Verdict(step, "thin" if dropped_items else "keep", reasons, dropped_items)
+
+    def _apply(self, policy: Keep, ours: list[Step], resumable: list[Step]) -> None:
+        if policy.last:
+            self._add_winners(self.recent, resumable[-policy.last :], f"last {policy.last}")
+        if policy.within is not None and ours:
+            recent = [step for step in ours if step.saved_at >= ours[-1].saved_at - policy.within]
+            _add(self.recent, recent, f"within {format_duration(policy.within)}")
+        if policy.every:
+            # The oldest step of each interval wins. Before the first multiple, only step 0 is a milestone.
+            firsts = {s.step // policy.every: s for s in reversed(ours) if s.step >= policy.every or s.step == 0}
+            _add(self.milestones, firsts.values(), f"every {policy.every}")
+        if policy.multiples_of:
+            multiples = [step for step in ours if step.step % policy.multiples_of == 0]
+            _add(self.milestones, multiples, f"multiple of {policy.multiples_of}")
+        for rule in policy.best:
+            self._add_winners(self.best, rank(ours, rule)[: rule.n], f"best {rule.metric}")
+            if ours and not any(rule.metric in step.metrics for step in ours):
+                self._awaited_metrics.append(rule.metric)
+                seen = sorted({name for step in ours for name in step.metrics})
+                self.warnings.append(
+                    f"No step has the metric {rule.metric!r}, so any may be the best, and they stay for now. "
+                    f"Metrics seen: {seen}. Pass it in metrics=, or correct the name."
+                )
+
+    def _add_winners(self, reasons: _Reasons, steps: list[Step], reason: str) -> None:
+        _add(reasons, steps, reason)
+        self.winners += steps
+
+    def _items_to_drop(self, step: Step) -> tuple[str, ...]:
+        if not self._archive_items:
+            return ()
+        extra = tuple(item for item in step.items if item not in self._archive_items)
+        missing = [item for item in self._archive_items if item not in step.items]
+        if extra and missing and not step.thinned:
+            self.warnings.append(f"archive_items names {missing}, but a step has {sorted(step.items)}. It stays whole.")
+            return ()
+        return extra if len(extra) < len(step.items) else ()
 
 
-def _note(reasons: _Reasons, steps: Iterable[Step], reason: str) -> None:
+def _add(reasons: _Reasons, steps: Iterable[Step], reason: str) -> None:
     for step in steps:
         reasons[step.folder] = (*reasons.get(step.folder, ()), reason)
 
 
-def _protections(ordered: list[Step], ours: list[Step]) -> _Reasons:
-    reasons: _Reasons = {}
-    resumable = [step for step in ours if step.resumable]
-    _note(reasons, resumable[-1:], "newest")
-    if resumable and resumable[-1].nan_leaves != 0:
-        candidates = (last_good(resumable), last_good([step for step in resumable if step.nan_leaves is not None]))
-        good = {step.folder: step for step in candidates if step and step is not resumable[-1]}
-        _note(reasons, good.values(), "last before NaN")
-    _note(reasons, [step for step in ordered if step.pinned], "pinned")
-    if len(ours) < len(ordered):
-        _note(reasons, [step for step in ordered if step.damage], "damaged")
-        _note(reasons, [step for step in ordered if not step.owned and not step.damage], "not adopted")
-    return reasons
-
-
-def _selections(ours: list[Step], policy: Keep | None, warnings: list[str]) -> tuple[_Reasons, _Reasons, _Reasons]:
-    """The steps wanted whole, those wanted as milestones, and those wanted as the best."""
-    recent: _Reasons = {}
-    archived: _Reasons = {}
-    best: _Reasons = {}
-    if policy is None or not policy.selects:
-        return dict.fromkeys((step.folder for step in ours), ("fits max_bytes" if policy else "no policy",)), {}, {}
-    if policy.last:
-        _note(recent, [step for step in ours if step.resumable][-policy.last :], f"last {policy.last}")
-    if policy.within is not None and ours:
-        since = ours[-1].saved_at - policy.within
-        _note(recent, [step for step in ours if step.saved_at >= since], f"within {format_duration(policy.within)}")
-    if policy.every:
-        archived = dict.fromkeys((s.folder for s in ours if s.step % policy.every == 0), (f"every {policy.every}",))
-    for rule in policy.best:
-        _note(best, rank(ours, rule)[: rule.n], f"best {rule.metric}")
-        if ours and not any(rule.metric in step.metrics for step in ours):
-            seen = sorted({name for step in ours for name in step.metrics})
-            warnings.append(
-                f"No step has the metric {rule.metric!r}, so none is kept as the best. Metrics seen: {seen}. "
-                "Pass it in metrics=, or correct the name."
-            )
-    return recent, archived, best
-
-
-def _fit(verdicts: dict[str, Verdict], ours: list[Step], expendable: list[Step], limit: int, warn: list[str]) -> None:
+def _fit(verdicts: dict[str, Verdict], ours: list[Step], expendable: list[Step], limit: int) -> list[str]:
+    """Drops `expendable` steps, in order, until the rest fit in `limit`. Returns a warning if they cannot."""
     kept = [verdicts[step.folder] for step in ours if verdicts[step.folder].action != "drop"]
-    usage = _Usage(verdict.step for verdict in kept)
+    usage = Usage(verdict.step for verdict in kept)
     for verdict in kept:
         usage.remove(verdict.step, verdict.dropped_items)
     for step in expendable:
-        if usage.total <= limit:
-            return
-        if (verdict := verdicts[step.folder]).action != "drop":
+        verdict = verdicts[step.folder]
+        if usage.total > limit and verdict.action != "drop":
             usage.remove(step, [item for item in step.items if item not in verdict.dropped_items])
             verdicts[step.folder] = Verdict(step, "drop", (f"over max_bytes ({format_size(limit)})",))
-    if usage.total > limit:
-        warn.append(
-            f"max_bytes is {format_size(limit)}, but the newest, pinned, best and last good steps alone take "
-            f"{format_size(usage.total)}. They stay. Raise max_bytes, or unpin some."
-        )
-
-
-class _Usage:
-    """A running total of bytes, in which a shared array counts until its last holder goes."""
-
-    def __init__(self, steps: Iterable[Step]) -> None:
-        self.total = 0
-        self._holders: Counter[str] = Counter()
-        for step in steps:
-            self.total += step.size
-            for arrays in step.shared.values():
-                self.total -= sum(size for array, size in arrays.items() if self._holders[array])
-                self._holders.update(arrays.keys())
-
-    def remove(self, step: Step, items: Iterable[str]) -> None:
-        for item in items:
-            arrays = step.shared.get(item, {})
-            self._holders.subtract(arrays.keys())
-            self.total -= step.items[item] - sum(size for array, size in arrays.items() if self._holders[array])
+    if usage.total <= limit:
+        return []
+    return [
+        f"max_bytes is {format_size(limit)}, but the newest, pinned, best and last good steps alone take "
+        f"{format_size(usage.total)}. They stay. Raise max_bytes, or unpin some."
+    ]

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -10,10 +10,11 @@ from ckptkeeper.errors import CheckpointError, NoCheckpoint, StepExists, Storage
 from ckptkeeper.format.checksums import encode_document
 from ckptkeeper.run import layout, lease
 from ckptkeeper.run.catalog import Leftover, Listing
+from ckptkeeper.run.documents import policy_of
 from ckptkeeper.run.layout import RECORD, Record
-from ckptkeeper.run.policy import Keep
-from ckptkeeper.run.retention import Step
+from ckptkeeper.run.policy import Keep, near_misses
 from ckptkeeper.run.run import Run
+from ckptkeeper.run.step import Step
 from ckptkeeper.storage import MARKER, join, useful_threads
 from ckptkeeper.threads import map_parallel, try_start
 
@@ -47,15 +48,17 @@ class Writer:
         try:
             self._reclaim()
             run.events.add("open", host=self.lease.holder.host, pid=int(self.lease.holder.pid))
-            self.run_id = run.store_policy(policy).run_id
+            manifest = run.store_policy(policy)
+            self.run_id, self._policy = manifest.run_id, policy_of(manifest)
             run.events.flush()
         except BaseException:
             self.lease.release()
             raise
 
-    def check_step(self, step: int) -> None:
-        """Raises unless `step` may be saved next."""
+    def check_step(self, step: int, metrics: Collection[str] = ()) -> None:
+        """Raises unless `step` may be saved next, with metrics of these names."""
         self.lease.check()
+        self._check_metric_names(metrics)
         if self.newest and step <= self.newest.step:
             self._look()  # someone may have removed it by hand
         if self.newest and step <= self.newest.step:
@@ -162,6 +165,17 @@ class Writer:
         self.run.events.flush()
         self.run.memory.flush()
         self.lease.release()
+
+    def _check_metric_names(self, names: Collection[str]) -> None:
+        """Refuses a name that nearly matches a `Best` rule's, unless the run already has the rule's own."""
+        for rule in self._policy.best if self._policy else ():
+            meant = [] if rule.metric in names else near_misses(rule.metric, names)
+            if meant and not any(rule.metric in step.metrics for step in self._look().steps):
+                raise ValueError(
+                    f"The policy of {self._store.url} keeps the best {rule.metric!r}, but this save has no metric of "
+                    f"that name. Did you mean {' or '.join(map(repr, meant[:3]))}? Nothing was saved. Correct the "
+                    f"rule, or if {rule.metric!r} comes later, pass it as NaN until then."
+                )
 
     def _look(self, *, fresh: bool = False) -> Listing:
         listing = self.run.listing(fresh=fresh)

@@ -9,10 +9,12 @@ import numpy as np
 
 from ckptkeeper.format import grid, orbax_files
 from ckptkeeper.format.checksums import crc32c
-from ckptkeeper.format.contents import CONTENTS, Item, encode_contents
+from ckptkeeper.format.contents import CONTENTS, FINITE, INFINITE, NAN, Item, encode_contents, label
 from ckptkeeper.saving.cutting import Chunk
 
-_ROW = struct.Struct("<III?")
+_ROW = struct.Struct("<IIIB")
+_NAMED_LEAVES = 500
+"""A record names at most this many leaves that are not finite, the largest first, so that it stays small."""
 
 
 class Part(msgspec.Struct, array_like=True):
@@ -25,16 +27,17 @@ class Part(msgspec.Struct, array_like=True):
 
 
 def pack(own: list[Chunk]) -> bytes:
-    """Packed, because the primary process holds every chunk's row."""
-    return b"".join(_ROW.pack(chunk.array, chunk.position, chunk.checksum, chunk.has_nan) for chunk in own)
+    """Returns a compact row for each chunk. The primary process holds the rows of all processes at once."""
+    return b"".join(_ROW.pack(chunk.array, chunk.position, chunk.checksum, chunk.nonfinite) for chunk in own)
 
 
 class Assembled(NamedTuple):
     files: dict[str, bytes]
-    """Still to be written."""
+    """The metadata files, which are still to be written."""
     contents_crc32c: int
     item_bytes: dict[str, int]
     nan_leaves: int
+    nonfinite: dict[str, tuple[int, int]]
     shared: dict[str, dict[str, int]]
 
 
@@ -46,21 +49,28 @@ def assemble(
     custom_metadata: Mapping[str, Any],
     times: tuple[float, float],
 ) -> Assembled:
+    """Fills in the leaves of `items` from the processes' `parts`, and returns the step's metadata."""
     arrays = [(name, leaf) for name, item in items.items() for leaf in item.leaves if leaf.is_array]
     shared: dict[str, dict[str, int]] = {}
     writes = [bytearray(grid.count(leaf.shape, leaf.chunk)) for _, leaf in arrays]
     checksums = [np.zeros(len(counts), "<u4") for counts in writes]
+    levels = [FINITE] * len(arrays)
     for part in parts:
-        for array, position, checksum, has_nan in _ROW.iter_unpack(part.chunks):
+        for array, position, checksum, level in _ROW.iter_unpack(part.chunks):
             checksums[array][position] = checksum
-            arrays[array][1].has_nan |= has_nan
+            levels[array] = max(levels[array], level)
             writes[array][position] += 1
         for array, identity, size in part.shared:
             shared.setdefault(arrays[array][0], {})[identity] = size
     if any(counts.count(1) != len(counts) for counts in writes):
         raise AssertionError("The processes did not write each chunk exactly once.")
-    for (_, leaf), trailers in zip(arrays, checksums, strict=True):
+    nonfinite = {}
+    for (item, leaf), trailers, level in zip(arrays, checksums, levels, strict=True):
         leaf.checksums = trailers.tobytes()
+        leaf.has_nan, leaf.has_inf = level == NAN, level == INFINITE
+        if level != FINITE:
+            nonfinite[label(item, leaf.path)] = level, leaf.nbytes
+    largest = sorted(nonfinite.items(), key=lambda entry: -entry[1][1])[:_NAMED_LEAVES]
 
     files = json_files | orbax_files.step_files(items, metrics, custom_metadata, *times)
     listed = {key: (len(data), crc32c(data)) for key, data in files.items()}
@@ -73,4 +83,4 @@ def assemble(
             sizes[item] += size
     for (item, leaf), counts in zip(arrays, writes, strict=True):
         sizes[item] += len(counts) * leaf.chunk_bytes
-    return Assembled(files, crc32c(files[CONTENTS]), sizes, sum(leaf.has_nan for _, leaf in arrays), shared)
+    return Assembled(files, crc32c(files[CONTENTS]), sizes, levels.count(NAN), dict(largest), shared)

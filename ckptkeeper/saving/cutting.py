@@ -49,7 +49,7 @@ class Chunk(msgspec.Struct, eq=False, gc=False):
     pieces: list[Piece]
     """Emptied once copied: on the CPU backend, a view that lives on stops the next step from donating."""
     checksum: int = 0
-    has_nan: bool = False
+    nonfinite: int = 0
 
     @property
     def key(self) -> str:

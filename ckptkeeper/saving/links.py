@@ -21,7 +21,7 @@ _WORTH_LINKING = 64 * KiB
 
 class _File(NamedTuple):
     checksum: int
-    has_nan: bool
+    nonfinite: int
     modified: float
 
 
@@ -68,7 +68,7 @@ class Links:
         for group, written in self._next:
             if not written.files:
                 stamps = (self._store.modified(join(folder, chunk.key)) for chunk in group)
-                written.files.extend(_File(c.checksum, c.has_nan, at) for c, at in zip(group, stamps, strict=True))
+                written.files.extend(_File(c.checksum, c.nonfinite, at) for c, at in zip(group, stamps, strict=True))
         return [(group[0].array, written.identity, sum(c.size for c in group)) for group, written in self._next]
 
     def committed(self, folder: str) -> None:
@@ -82,7 +82,7 @@ class Links:
                 self._store.delete(join(folder, chunk.key))
             return False
         for chunk, file in pairs:
-            chunk.checksum, chunk.has_nan, chunk.pieces = file.checksum, file.has_nan, []
+            chunk.checksum, chunk.nonfinite, chunk.pieces = file.checksum, file.nonfinite, []
         return True
 
     def _link_one(self, chunk: Chunk, file: _File, key: str) -> bool:

@@ -116,6 +116,7 @@ class Save:
             save_seconds=seconds,
             metrics=self.metrics,
             nan_leaves=step.nan_leaves,
+            nonfinite=step.nonfinite,
             shared=step.shared,
         )
         writer.commit(draft, step.files, record, self._written())

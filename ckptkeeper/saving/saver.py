@@ -68,9 +68,9 @@ class Saver:
         prepared: list[Save] = []
 
         def prepare() -> tuple[int, dict[str, str]]:
-            if self._writer:
-                self._writer.check_step(step)
             numbers = self.numbers(metrics)
+            if self._writer:
+                self._writer.check_step(step, numbers)
             prepared.append(save := Save(self._store, self._planner, self._links, state, numbers, for_orbax, tracked()))
             save.projection.check()
             digests = uniformity.digests(save.snapshot) if self._cluster.processes > 1 else {}

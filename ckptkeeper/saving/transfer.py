@@ -172,7 +172,7 @@ class Transfer:
             file = self._buffer.take(chunk.size)
             chunk.fill(file)
             self._release([chunk])
-        chunk.has_nan = chunks.has_nan(chunk.elements(file))
+        chunk.nonfinite = chunks.scan(chunk.elements(file))
         chunk.checksum = chunks.seal(file)
         with self._in_flight:
             self._store.write(join(self._folder, chunk.key), file.data)

@@ -62,11 +62,25 @@ def test_the_best_and_the_newest_stay_across_restarts(run, losses, n, kept, best
         json.loads(document.read_text(), parse_constant=pytest.fail)
 
 
-def test_a_misspelt_metric_warns_once_with_the_names_seen(run, caplog):
-    with ck.Keeper(run, keep=ck.Keep(last=2, best=ck.Best("los"))) as keeper:
+@pytest.mark.parametrize("given", ["eval/loss", "Loss", "los", "val_loss"])
+def test_a_near_miss_of_the_best_metric_is_refused_at_that_save(run, given):
+    with ck.Keeper(run, keep=ck.Keep(last=1, best=ck.Best("loss"))) as keeper:
+        keeper.save(1, state_at(1))
+        with pytest.raises(ValueError, match=f"Did you mean '{given}'"):
+            keeper.save(2, state_at(2), metrics={given: 1.0})
+        keeper.save(2, state_at(2), metrics={given: 1.0, "loss": np.nan})
+        keeper.save(3, state_at(3), metrics={given: 1.0})
+    assert step_folders(run) == [3]
+
+
+def test_steps_are_spared_with_one_warning_until_some_step_has_the_metric(run, caplog):
+    with ck.Keeper(run, keep=ck.Keep(last=1, best=ck.Best("eval/loss"))) as keeper:
         for step in (1, 2, 3):
-            keeper.save(step, state_at(step), metrics={"loss": 1.0})
-    assert caplog.text.count("Metrics seen: ['loss']") == 1
+            keeper.save(step, state_at(step), metrics={"loss": 1.0, "train/loss": 1.0}).result()
+        assert keeper.steps() == [1, 2, 3] and caplog.text.count("Metrics seen: ['loss', 'train/loss']") == 1
+        keeper.record(1, {"eval/loss": 0.5})
+        keeper.save(4, state_at(4))
+    assert step_folders(run) == [1, 4]
 
 
 def test_a_metric_that_is_recorded_later_counts_whoever_records_it(run):

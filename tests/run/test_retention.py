@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from ckptkeeper import Best, Keep
-from ckptkeeper.run.retention import Step, decide, rank, total_bytes
+from ckptkeeper.run.retention import decide, rank
+from ckptkeeper.run.step import Step, total_bytes
 
 HOUR = 3600
 LOSS = [0.9, 0.5, 0.3, None, 0.4, 0.3, 0.6, 0.7, 0.8, 0.85]
@@ -44,6 +45,8 @@ def outcome(steps, policy):
         (Keep(last=99), ALL),
         (Keep(every=300), [300, 600, 900, 1000]),
         (Keep(every=7000), [1000]),
+        (Keep(every=250), [300, 500, 800, 1000]),
+        (Keep(multiples_of=250), [500, 1000]),
         (Keep(last=2, every=400), [400, 800, 900, 1000]),
         (Keep(best=Best("loss")), [600, 1000]),
         (Keep(best=Best("loss", n=3)), [300, 500, 600, 1000]),
@@ -111,7 +114,7 @@ def test_every_verdict_gives_its_reasons():
 @pytest.mark.parametrize(
     ("policy", "words"),
     [
-        (Keep(best=Best("los")), ["'los'", "['accuracy', 'loss']"]),
+        (Keep(best=Best("los", mode="min")), ["'los'", "['accuracy', 'loss']"]),
         (Keep(max_bytes=29), ["max_bytes is 29 B", "30 B"]),
         (Keep(every=500, archive_items="parms"), ["['parms']", "['moments', 'params']", "stays whole"]),
     ],
@@ -184,7 +187,7 @@ def test_no_policy_touches_a_protected_step_and_a_second_prune_spares_them_too(h
     resumable = [one for one in history if one.owned and one.resumable]
     counted = [one for one in resumable if one.nan_leaves is not None]
     protected = [one for one in history if one.pinned or one.damage or not one.owned] + resumable[-1:]
-    protected += sorted(counted, key=lambda one: (one.nan_leaves, -one.step))[:1]
+    protected += [one for one in counted if one.nan_leaves == 0][-1:]
     ours = [one for one in history if one.owned and not one.damage]
     best = {one.step for rule in policy.best for one in rank(ours, rule)[: rule.n]}
     for _ in range(2):

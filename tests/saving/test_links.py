@@ -12,8 +12,9 @@ from support import assert_same, flip_bit, random_bits, step_folders
 
 import ckptkeeper as ck
 from ckptkeeper.format.chunks import ThreadBuffer
-from ckptkeeper.run.retention import decide, total_bytes
+from ckptkeeper.run.retention import decide
 from ckptkeeper.run.run import Run
+from ckptkeeper.run.step import total_bytes
 from ckptkeeper.saving.cutting import cut_arrays
 from ckptkeeper.saving.fingerprint import fingerprint
 from ckptkeeper.saving.flattening import FlatState
