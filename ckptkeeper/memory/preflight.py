@@ -2,21 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ckptkeeper.format.contents import Leaf
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.memory.limits import Limit, read_limits
 from ckptkeeper.memory.processes import Peer
-from ckptkeeper.memory.projection import Demand, Projection, project
+from ckptkeeper.memory.projection import Budget, Demand, Projection, project
 from ckptkeeper.storage import Space, Store
 
-if TYPE_CHECKING:
-    from ckptkeeper.config.settings import Settings
+
+class MemorySettings(Protocol):
+    """The settings that a preflight reads."""
+
+    @property
+    def host_budget(self) -> Budget: ...
+    @property
+    def memory_limit(self) -> int | None: ...
+    @property
+    def grace(self) -> float | None: ...
 
 
 def reading_demand(checkpoint: Checkpoint, arrays: Sequence[tuple[str, Leaf]]) -> Demand:
-    """For reading these arrays, each given with its item, without keeping them."""
+    """What it takes to read these arrays, each given with its item's name, without keeping them."""
     largest = max((checkpoint.piece_bytes(item, leaf) for item, leaf in arrays), default=1)
     return Demand(
         bytes=sum(leaf.nbytes for _, leaf in arrays),
@@ -28,7 +36,9 @@ def reading_demand(checkpoint: Checkpoint, arrays: Sequence[tuple[str, Leaf]]) -
 
 
 class Preflight:
-    def __init__(self, store: Store, settings: "Settings", peers: Callable[[], Sequence[Peer]] = tuple) -> None:
+    """Projects saves and restores on one store, with fresh readings each time."""
+
+    def __init__(self, store: Store, settings: MemorySettings, peers: Callable[[], Sequence[Peer]] = tuple) -> None:
         self._store, self._settings, self._peers = store, settings, peers
         self.save_seconds: float | None = None
         self._bytes_per_second: float | None = None

@@ -12,6 +12,9 @@ from typing import NamedTuple
 
 import psutil
 
+from ckptkeeper.memory.kernel_files import read_table
+from ckptkeeper.units import KiB
+
 
 class Usage(NamedTuple):
     pid: int
@@ -27,6 +30,7 @@ class Peer(NamedTuple):
 
 
 def own_memory() -> int:
+    """This process's resident set."""
     return _process(os.getpid()).memory_info().rss
 
 
@@ -34,20 +38,36 @@ _process = functools.lru_cache(maxsize=1)(psutil.Process)
 
 
 def tree_usage(roots: Iterable[int]) -> list[Usage]:
-    """The processes and their descendants. Forked workers share pages, so of those only the private ones count."""
+    """The memory that the processes and their descendants hold, and that the kernel cannot simply drop."""
     found: dict[int, Usage] = {}
     for pid in roots:
         with suppress(psutil.Error):
             root = psutil.Process(pid)
-            found[pid] = Usage(pid, root.name(), root.memory_info().rss)
-            for child in root.children(recursive=True) if pid != os.getpid() or _has_children() else ():
+            found[pid] = Usage(pid, root.name(), _unreclaimable(root))
+            if pid == os.getpid() and not _has_children():
+                continue
+            for child in root.children(recursive=True):
                 with suppress(psutil.Error):
-                    found.setdefault(child.pid, Usage(child.pid, child.name(), child.memory_full_info().uss))
+                    found.setdefault(child.pid, Usage(child.pid, child.name(), _private(child)))
     return list(found.values())
 
 
+def _unreclaimable(process: psutil.Process) -> int:
+    """The resident set without its mapped files, such as a memory-mapped data set, which are only cache."""
+    status = read_table(f"/proc/{process.pid}/status")
+    if "RssAnon" not in status:  # not Linux
+        return process.memory_info().rss
+    return (status["RssAnon"] + status["RssShmem"]) * KiB
+
+
+def _private(process: psutil.Process) -> int:
+    """The same for a child, without the pages that it shares with its parent since the fork."""
+    dirty = read_table(f"/proc/{process.pid}/smaps_rollup").get("Private_Dirty")
+    return min(_unreclaimable(process), process.memory_full_info().uss if dirty is None else dirty * KiB)
+
+
 def _has_children() -> bool:
-    """Reaps none. Listing them reads every process on the machine."""
+    """A cheap test that reaps none of them. Listing the children reads every process on the machine."""
     with suppress(ChildProcessError):
         if sys.platform == "linux":
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -69,9 +89,10 @@ class Presence:
                 self._file.touch()
 
     def peers(self) -> list[Peer]:
-        found: dict[int, bool] = {}
+        """The other live trainers. Removes the files of dead ones."""
         if not self._file:
             return []
+        same_job: dict[int, bool] = {}
         with suppress(OSError):
             for name in set(os.listdir(self._file.parent)) - {self._file.name}:
                 with suppress(ValueError):
@@ -79,8 +100,8 @@ class Presence:
                     if abs(_started(int(pid)) - int(started)) > 5:
                         self._file.with_name(name).unlink(missing_ok=True)
                     elif int(pid) != os.getpid():
-                        found[int(pid)] = found.get(int(pid), False) or job == self._job
-        return [Peer(*peer) for peer in found.items()]
+                        same_job[int(pid)] = same_job.get(int(pid), False) or job == self._job
+        return [Peer(*peer) for peer in same_job.items()]
 
     def close(self) -> None:
         if self._file:
@@ -89,7 +110,9 @@ class Presence:
 
 
 def _started(pid: int) -> int:
+    """When the process started, or 0 if it has ended."""
     with suppress(psutil.Error):
-        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
             return int(process.create_time())
     return 0

@@ -39,16 +39,27 @@ class Demand:
     fixed_chunk: int = 0
     """The size of the largest chunk, where that cannot be chosen."""
     cold_accelerator: bool = False
+    """Whether this is the process's first transfer with an accelerator, which takes `ACCELERATOR_ALLOWANCE`."""
 
     def placed(self, resident: int, on_accelerator: bool) -> "Demand":
-        """For arrays that are still to take `resident` bytes of host memory, or that an accelerator holds."""
+        """This demand, for arrays that will take `resident` more bytes of host memory, or are on an accelerator."""
         copies = self.chunk_copies + _ACCELERATOR_COPIES * on_accelerator
         return replace(self, resident=self.resident + resident, chunk_copies=copies, cold_accelerator=on_accelerator)
 
 
 @dataclass(frozen=True)
 class Projection:
-    """Has `.ok`, and prints as a table."""
+    """What a save or a restore would take, as `Keeper.preflight` returns it. It prints as a table.
+
+    `ok` says whether the operation fits, and `check()` raises if it does not. A projection that is refused for lack of
+    memory still describes the smallest way to try: the smallest chunks, one thread and no copies.
+
+    Example::
+
+        projection = keeper.preflight(init_state)
+        if not projection.ok:
+            print(projection)
+    """
 
     action: str
     path: str
@@ -68,25 +79,25 @@ class Projection:
 
     @property
     def working_bytes(self) -> int:
+        """The memory of the chunks in flight."""
         return _working_set(self.demand, self.chunk_bytes, self.threads)
 
     @property
     def peak_bytes(self) -> int:
         """The most extra host memory that the operation takes."""
-        if self.staged_bytes < _staging_for(self.demand):
-            return self.fixed_bytes + self.working_bytes + self.staged_bytes
-        # A staged chunk is written from where it lies, so it needs no buffer of its own.
-        return (
-            self.fixed_bytes + self.working_bytes - self.working_bytes // self.demand.chunk_copies + self.staged_bytes
-        )
+        working = self.working_bytes
+        if self.staged_bytes >= _staging_for(self.demand):
+            working -= working // self.demand.chunk_copies  # a staged chunk is written from where it lies
+        return self.fixed_bytes + working + self.staged_bytes
 
     @property
     def binding(self) -> Limit:
+        """The limit that leaves this process the smallest share, and so sets the budget."""
         return min(self.limits, key=lambda limit: limit.share)
 
     @property
     def disk_bytes(self) -> int:
-        """Each array has a folder and metadata, and its last chunks may be padded."""
+        """The storage that the step takes. Each array has a folder and metadata, and its chunks may be padded."""
         stored = self.demand.stored_bytes
         return stored and stored + stored // 50 + 16 * KiB * self.demand.leaves + MiB
 
@@ -97,12 +108,12 @@ class Projection:
 
     @property
     def save_seconds(self) -> float | None:
-        """At the speed of the run's last save."""
+        """The time until the step is durable, at the speed of the run's last save."""
         return self.demand.stored_bytes / self.bytes_per_second if self.bytes_per_second else None
 
     @property
     def stall_seconds(self) -> float | None:
-        """Without spare device memory. Unknown if the save waits for a disk whose speed is not yet known."""
+        """How long the train loop waits, without spare device memory. None if that depends on an unknown speed."""
         direct = max(0, self.demand.bytes - self.staged_bytes)
         copying = min(self.demand.bytes, self.staged_bytes) * _COPY_SECONDS
         if not direct:
@@ -120,19 +131,28 @@ class Projection:
 
     @property
     def refusal(self) -> InsufficientMemory | InsufficientDisk | None:
-        limit, space = self.binding, self.space
-        if self.peak_bytes > limit.share:
-            each = f" for each of {limit.trainers} training processes" if limit.trainers > 1 else ""
-            causes = [
-                f" {format_size(self.demand.resident)} of that is the state itself." if self.demand.resident else "",
-                " The folder is on tmpfs, so its files count as memory." if space.in_memory and self.disk_bytes else "",
-            ]
-            return InsufficientMemory(
-                f"Cannot {self.action} {self.path}: it needs {format_size(self.peak_bytes)} of host memory{each} even "
-                f"at the smallest working set, and {format_size(limit.free)} is free under {limit.name} "
-                f"({format_size(limit.used)} of {format_size(limit.total)} in use).{''.join(causes)} "
-                f"Nothing was written. To make room, {limit.remedy}."
-            )
+        """The error that `check` raises, or None if the operation fits."""
+        return self._memory_refusal() or self._disk_refusal()
+
+    def _memory_refusal(self) -> InsufficientMemory | None:
+        # Other trainers only shrink the budget. They may be idle, so what fits in the free memory is not refused.
+        limit = min(self.limits, key=lambda limit: limit.free)
+        if self.peak_bytes <= limit.free:
+            return None
+        causes = ""
+        if self.demand.resident:
+            causes += f" {format_size(self.demand.resident)} of that is the state itself."
+        if self.space.in_memory and self.disk_bytes:
+            causes += " The folder is on tmpfs, so its files count as memory."
+        return InsufficientMemory(
+            f"Cannot {self.action} {self.path}: it needs {format_size(self.peak_bytes)} of host memory even "
+            f"at the smallest working set, and {format_size(limit.free)} is free under {limit.name} "
+            f"({format_size(limit.used)} of {format_size(limit.total)} in use).{causes} "
+            f"Nothing was written. To make room, {limit.remedy}."
+        )
+
+    def _disk_refusal(self) -> InsufficientDisk | None:
+        space = self.space
         if space.bytes is not None and self.disk_bytes > space.bytes:
             lack = f"{format_size(self.disk_bytes)} of disk space, and {format_size(space.bytes)} is free"
         elif space.files is not None and self.disk_files > space.files:
@@ -146,10 +166,13 @@ class Projection:
 
     @property
     def ok(self) -> bool:
+        """Whether the operation fits in memory and on disk."""
         return self.refusal is None
 
     def check(self) -> None:
-        if refusal := self.refusal:
+        """Raises InsufficientMemory or InsufficientDisk unless the operation fits."""
+        refusal = self.refusal
+        if refusal:
             raise refusal
 
     def __str__(self) -> str:
@@ -159,7 +182,8 @@ class Projection:
             ("peak extra memory", format_size(self.peak_bytes)),
         ]
         for limit in self.limits:
-            notes = (limit.trainers > 1) * f", {limit.trainers} trainers" + (limit is self.binding) * " (tightest)"
+            notes = f", {limit.trainers} trainers" if limit.trainers > 1 else ""
+            notes += " (tightest)" if limit is self.binding else ""
             rows.append((limit.name, f"{format_size(limit.free)} free of {format_size(limit.total)}{notes}"))
         if self.disk_bytes:
             free = "no known limit" if self.space.bytes is None else f"{format_size(self.space.bytes)} free"
@@ -184,9 +208,10 @@ def project(
 ) -> Projection:
     """Spends the budget on chunks in flight first, and for a save the rest on copies that let it return early."""
     fixed = ALLOWANCE + _LEAF_METADATA * demand.leaves + demand.resident
-    fixed += ACCELERATOR_ALLOWANCE * demand.cold_accelerator + demand.bytes * bool(
-        space.in_memory and demand.stored_bytes
-    )
+    if demand.cold_accelerator:
+        fixed += ACCELERATOR_ALLOWANCE
+    if space.in_memory and demand.stored_bytes:
+        fixed += demand.bytes
     room = max(0, min(limit.share for limit in limits) - fixed)
     # Training goes on beside a background save, so even a budget that was asked for leaves some room.
     budget = room // 2 if host_budget == "auto" else min(host_budget, room * 3 // 4)
@@ -205,9 +230,10 @@ def project(
 
 
 def _staging_for(demand: Demand) -> int:
-    """Room for all of it, with padding."""
+    """The host memory that a copy of all the data takes, with its padding."""
     return demand.bytes + demand.bytes // 50 + 4 * KiB * demand.leaves
 
 
 def _working_set(demand: Demand, chunk: int, threads: int) -> int:
-    return min(chunk * threads, max(chunk * bool(demand.fixed_chunk), demand.bytes)) * demand.chunk_copies
+    most = max(chunk, demand.bytes) if demand.fixed_chunk else demand.bytes
+    return min(chunk * threads, most) * demand.chunk_copies

@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 from support import finish, run_python, start_python
 
@@ -105,6 +106,27 @@ def test_data_workers_count_against_memory_limit(tmp_path):
     worker.stdin.write("\n")
     finish(worker)
     assert 190 * MiB < during - before < 260 * MiB
+
+
+def test_a_memory_mapped_data_set_is_not_in_use_in_a_trainer_or_its_worker(tmp_path):
+    def used():
+        return limits_of(tmp_path, {}, environ={"SLURM_MEM_PER_NODE": "1000"})["SLURM's allocation"][1]
+
+    for name in ("own", "worker's"):
+        with open(tmp_path / name, "wb") as file:
+            file.truncate(100 * MiB)
+    code = """
+        import mmap, os, sys
+        data = mmap.mmap(os.open(sys.argv[1], os.O_RDONLY), 0, prot=mmap.PROT_READ)
+        data[::4096], print(), input()
+    """
+    before, worker = used(), start_python(code, tmp_path / "worker's")
+    data = np.memmap(tmp_path / "own", np.uint8, "r")
+    assert data[::4096].sum() == 0 and worker.stdout.readline() == "\n"
+    during = used()
+    worker.stdin.write("\n")
+    finish(worker)
+    assert during - before < 50 * MiB
 
 
 def test_trainers_find_one_another_and_forget_the_dead(tmp_path):

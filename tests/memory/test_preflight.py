@@ -13,7 +13,7 @@ from support import assert_same, save_steps, state_at, step_folders
 
 import ckptkeeper as ck
 from ckptkeeper.memory.limits import Limit
-from ckptkeeper.memory.projection import Demand, project
+from ckptkeeper.memory.projection import SMALLEST_CHUNK, Demand, project
 from ckptkeeper.storage import Space
 from ckptkeeper.storage.local import LocalStore
 from ckptkeeper.units import GiB, MiB
@@ -45,15 +45,19 @@ def free(monkeypatch):
 @given(
     size=st.integers(1, 2**36),
     leaves=st.integers(1, 2000),
-    room=st.integers(0, 2**35),
+    room=st.integers(0, 2**35) | st.integers(0, 100 * MiB),
     budget=st.integers(0, 2**34) | st.just("auto"),
     threads=st.sampled_from([4, 8, 16]),
+    trainers=st.sampled_from([1, 4, 30]),
 )
-def test_a_projection_respects_the_budget_and_refuses_only_when_nothing_fits(size, leaves, room, budget, threads):
-    result = project("save to", "run", Demand(size, leaves, size), [limit(room)], Space(), budget, threads)
+def test_a_projection_respects_the_budget_and_refuses_only_when_nothing_fits(
+    size, leaves, room, budget, threads, trainers
+):
+    result = project("save to", "run", Demand(size, leaves, size), [limit(room, trainers)], Space(), budget, threads)
     assert result.peak_bytes <= (room // 2 if budget == "auto" else budget) + 64 * MiB
     assert result.ok == (result.peak_bytes <= room)
     assert result.ok or room < 64 * MiB
+    assert result.ok or (result.chunk_bytes, result.threads, result.staged_bytes) == (SMALLEST_CHUNK, 1, 0)
 
 
 def test_auto_takes_one_copy_of_the_state_and_at_most_half_of_what_is_free():
@@ -63,8 +67,24 @@ def test_auto_takes_one_copy_of_the_state_and_at_most_half_of_what_is_free():
 
 def test_four_trainers_needs_are_summed():
     assert projection(50 * GiB, 8 * GiB, trainers=4).peak_bytes < 1.1 * GiB
-    assert projection(GiB, 150 * MiB).ok
-    assert "for each of 4 training processes" in str(projection(GiB, 150 * MiB, trainers=4).refusal)
+
+
+def test_idle_keepers_shrink_the_budget_but_refuse_nothing_that_fits():
+    def restore(free):
+        demand = Demand(GiB, 200, resident=GiB, fixed_chunk=16 * MiB)
+        return project("restore", "run", demand, [limit(22 * GiB, trainers=30), limit(free)], Space(), "auto", 4)
+
+    assert restore(22 * GiB).ok and restore(22 * GiB).budget == 0
+    assert "1.0 GiB is free" in str(restore(GiB).refusal)
+
+
+@pytest.mark.parametrize("unknown", [-1, 2**64 - 1])
+def test_a_count_of_inodes_that_the_filesystem_does_not_know_refuses_nothing(run, monkeypatch, unknown):
+    stats = list(os.statvfs("."))
+    stats[5:8] = 1000, unknown, unknown  # CephFS gives the files in use as the total
+    monkeypatch.setattr(os, "statvfs", lambda folder: os.statvfs_result(stats))
+    save_steps(run, [1])
+    assert step_folders(run) == [1]
 
 
 def test_a_folder_on_tmpfs_counts_as_memory():
