@@ -106,10 +106,14 @@ class LocalStore:
         folder = self.url
         while not os.path.exists(folder):
             folder = os.path.dirname(folder)
-        stats = os.statvfs(folder)
-        return Space(  # filesystems that keep no count report totals of zero
-            bytes=stats.f_bavail * stats.f_frsize if stats.f_blocks else None,
-            files=stats.f_favail if stats.f_files else None,
+        try:
+            stats = os.statvfs(folder)
+        except OSError:
+            return Space()
+        # A filesystem that keeps no count reports a total of zero, or like CephFS a free count of -1.
+        return Space(
+            bytes=stats.f_bavail * stats.f_frsize if stats.f_blocks and 0 <= stats.f_bavail < 2**63 else None,
+            files=stats.f_favail if stats.f_files and 0 <= stats.f_favail < 2**63 else None,
             in_memory=self._filesystem in ("tmpfs", "ramfs"),
         )
 
@@ -155,8 +159,10 @@ class LocalStore:
 
     @_retried
     def modified(self, key: str) -> float:
-        with self._open(key) as descriptor:  # opening makes NFS drop its cached attributes
+        # Opening makes NFS drop its cached attributes. Another user's lock file may not allow it.
+        with suppress(PermissionError), self._open(key) as descriptor:
             return os.fstat(descriptor).st_mtime
+        return os.stat(self.path(key)).st_mtime
 
     @_retried
     def read(self, key: str, start: int = 0, limit: int | None = None) -> bytes:
@@ -186,7 +192,7 @@ class LocalStore:
 
     def link(self, source: str, key: str) -> bool:
         with suppress(OSError):
-            os.makedirs(os.path.dirname(self.path(key)), exist_ok=True)
+            self._make_folder(os.path.dirname(self.path(key)))
             os.link(self.path(source), self.path(key))
             return True
         return False
@@ -203,7 +209,7 @@ class LocalStore:
     @_translated
     def replace(self, key: str, data: bytes, expected: bytes | None) -> bool:
         draft = f"{key}.{secrets.token_hex(6)}.draft"
-        _make_durably(os.path.dirname(self.path(key)))
+        self._make_folder(os.path.dirname(self.path(key)), durably=True)
         try:
             self.write(draft, data)
             uncached.sync(self.path(draft))
@@ -241,7 +247,7 @@ class LocalStore:
     @_translated
     def rename(self, folder: str, destination: str) -> None:
         source, target = self._inside(folder), self._inside(destination)
-        _make_durably(os.path.dirname(target))
+        self._make_folder(os.path.dirname(target), durably=True)
         os.rename(source, target)
         for parent in dict.fromkeys(map(os.path.dirname, (target, source))):
             uncached.sync(parent)
@@ -289,11 +295,11 @@ class LocalStore:
         try:
             descriptor = os.open(path, flags, 0o666)
         except FileNotFoundError:
-            _make_durably(self.url)  # `sync` covers the folders below the root
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+            self._make_folder(os.path.dirname(path))
             descriptor = os.open(path, flags, 0o666)
         try:
             try:
+                self._share(descriptor, 0o666)
                 yield descriptor
             finally:
                 os.close(descriptor)
@@ -301,11 +307,42 @@ class LocalStore:
             os.unlink(path)  # so that a retry starts afresh
             raise
 
+    def _make_folder(self, path: str, *, durably: bool = False) -> None:
+        """With its parents. The root is always made durably, and `sync` covers the folders below it."""
+        if os.path.isdir(path):
+            return
+        parent, is_below_root = os.path.dirname(path), len(path) > len(self.url)
+        self._make_folder(parent, durably=durably)
+        try:
+            os.mkdir(path)
+        except FileExistsError:
+            if not os.path.isdir(path):
+                raise
+        if is_below_root:
+            self._share(path, 0o777 | stat.S_ISGID)
+        if durably or not is_below_root:
+            uncached.sync(parent)
 
-def _make_durably(path: str) -> None:
-    if os.path.isdir(path):
-        return
-    missing = [up for up in (Path(path), *Path(path).parents) if not up.exists()]
-    os.makedirs(path, exist_ok=True)
-    for folder in missing:
-        uncached.sync(str(folder.parent))
+    def _share(self, file: int | str, bits: int) -> None:
+        """In a shared run, gives a new file or folder the root's group and these `bits` of its mode.
+
+        Otherwise one user's umask or default group would lock the others out.
+        """
+        root = self._shared_root
+        if root is None:
+            return
+        own = os.stat(file)
+        if own.st_gid != root.st_gid:
+            with suppress(OSError):  # this user may not be in that group
+                os.chown(file, -1, root.st_gid)
+        if root.st_mode & bits & ~own.st_mode:
+            with suppress(OSError):  # some filesystems have no modes
+                os.chmod(file, stat.S_IMODE(own.st_mode) | root.st_mode & bits)
+
+    @functools.cached_property
+    def _shared_root(self) -> os.stat_result | None:
+        """The root's status, if other users may write there. A public folder like /tmp is not a shared run."""
+        root = os.stat(self.url)
+        is_public = root.st_mode & stat.S_ISVTX and root.st_mode & stat.S_IWOTH
+        is_shared = root.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not is_public
+        return root if is_shared and self._filesystem not in _BUCKET_MOUNTS else None
