@@ -1,8 +1,8 @@
-"""Claims on a run that end with their holder, on any node, and without `flock`.
+"""Locks on a run that end with their holder, on any node, and without `flock`.
 
-A lease is an empty file whose name says who holds it, so it can be made on a full disk. The holder touches it every
-few seconds. On the holder's machine its process id tells at once that it has died; elsewhere the touches tell.
-Deleting the file supersedes the holder, who finds out at its next `check`.
+A lease is an empty file whose name says who holds it, so it can be made on a full disk. A heartbeat thread touches it
+every few seconds. On the holder's machine, its process id tells at once that it has died; elsewhere the heartbeat
+tells. Deleting the file supersedes the holder, who finds out at its next `check`.
 """
 
 import functools
@@ -13,7 +13,8 @@ import secrets
 import socket
 import threading
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,29 +30,34 @@ WRITER, EDITOR, READER = "writer", "editor", "reader"
 
 BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 12.0
-"""A holder that is watched for this long without a touch is dead."""
+"""A holder that is watched for this long without a heartbeat is dead."""
 EXPIRY_SECONDS = 120.0
-"""So is one whose last touch is this old. The margin is for clocks that disagree."""
+"""So is one whose last heartbeat is this old. The margin is for clocks that disagree."""
 
 _NAME = re.compile(r"([a-z0-9-]+)~([^~]*)~([0-9]{1,9})~([0-9]{1,12})~([0-9a-f]{8})~([0-9a-f]{8})~([0-9a-f]+)")
+_JITTER = random.SystemRandom()  # leaves the user's seeded generator alone
 
-_released: set[str] = set()
-"""The nonces of this process's leases whose files could not be removed."""
+_held: dict[str, "Lease"] = {}
+"""This process's leases, by nonce. Any other lease with its process id was released, or taken before an `exec`."""
 
 
 def reader(step: int) -> str:
+    """The kind of lease that keeps `step` from being pruned."""
     return f"{READER}-{step}"
 
 
 class Holder(NamedTuple):
+    """The fields of a lease file's name."""
+
     kind: str
     host: str
     pid: str
     started: str
     machine: str
     root: str
-    """Tells a lease that was copied along with its run from one that is held on this folder."""
+    """A digest of the run's path, which tells a lease that was copied along with its run."""
     nonce: str
+    """A digest of the holder's command line, and then random digits."""
 
     @property
     def key(self) -> str:
@@ -60,32 +66,38 @@ class Holder(NamedTuple):
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
 
-    def runs_here(self, store: Store) -> bool | None:
-        """Whether the holder lives, or None if this machine cannot tell."""
-        if self.machine != _machine():
-            return None
-        if self.nonce in _released:
-            return False
-        try:
-            process = psutil.Process(int(self.pid))
-            if process.status() == psutil.STATUS_ZOMBIE:
-                return False
-            same_process = abs(process.create_time() - int(self.started)) < 2  # a step of the clock changes it too
-        except psutil.NoSuchProcess:
-            return None if Path("/proc/self").exists() and not Path("/proc/1").exists() else False  # hidepid
-        except psutil.AccessDenied:
-            return None
-        # A suspended trainer keeps its run, but a suspended editor or reader must not hold up training.
-        return True if same_process and self.kind == WRITER and self.root == _digest(store.url) else None
-
     def is_alive(self, store: Store) -> bool:
         """A quick answer that errs towards alive."""
-        if (alive := self.runs_here(store)) is not None:
+        alive = self.process_is_alive(store)
+        if alive is not None:
             return alive
         try:
             return time.time() - store.modified(self.key) < EXPIRY_SECONDS
         except FileNotFoundError:
             return False
+
+    def process_is_alive(self, store: Store) -> bool | None:
+        """What this machine's process table says of the holder. None leaves the decision to the heartbeat."""
+        if self.machine != _machine():
+            return None
+        if self.pid == str(os.getpid()) and self.nonce not in _held:
+            return False
+        try:
+            process = psutil.Process(int(self.pid))
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return False
+            # A reused id or an `exec` changes these, but so does a step of the clock or a new process title.
+            same_start = abs(process.create_time() - int(self.started)) < 2
+            same_program = self.nonce.startswith(_program(process))
+        except psutil.NoSuchProcess:
+            processes_are_hidden = Path("/proc/self").exists() and not Path("/proc/1").exists()  # the hidepid option
+            return None if processes_are_hidden else False
+        except psutil.AccessDenied:
+            return None
+        # A suspended trainer keeps its run, but a suspended editor or reader must not hold up training.
+        if same_start and same_program and self.kind == WRITER and self.root == _digest(store.url):
+            return True
+        return None
 
 
 def holders(store: Store, kind: str = "") -> list[Holder]:
@@ -94,88 +106,160 @@ def holders(store: Store, kind: str = "") -> list[Holder]:
     return [Holder(*match.groups()) for match in matches if match]
 
 
+@contextmanager
+def hold(
+    store: Store, kind: str, patience: float | None = None, *, unless: tuple[type[Exception], ...] = ()
+) -> Iterator[Callable[[], None]]:
+    """Holds a lease for the length of a block, and releases it wherever a Ctrl-C lands.
+
+    Args:
+        store: The run.
+        kind: `EDITOR`, or `reader(step)`.
+        patience: How long to wait to become the only holder. With None, others may hold the same kind.
+        unless: If taking the lease raises one of these, the block runs without it.
+
+    Yields:
+        A function that raises RunLocked if the lease has been lost.
+    """
+    lease = Lease(store, kind, False)
+    try:
+        try:
+            try:
+                lease.acquire(patience)
+                check = lease.check
+            except unless:
+                check = lambda: None  # noqa: E731
+            yield check
+        finally:
+            lease.release()
+    finally:
+        lease.release()  # again, in case an interrupt cut the first one short
+
+
 class Lease:
-    def __init__(self, store: Store, kind: str) -> None:
-        """Announces this process, whoever else holds the same kind."""
-        host = re.sub(r"[^\w.-]", "-", socket.gethostname())[:64]
-        started = str(int(psutil.Process().create_time()))
-        self.holder = Holder(
-            kind, host, str(os.getpid()), started, _machine(), _digest(store.url), secrets.token_hex(6)
-        )
-        self.ended = threading.Event()
+    """One lock file and its heartbeat. Making the object takes nothing, so its owner can first arrange the release."""
+
+    def __init__(self, store: Store, kind: str, taken: bool = True) -> None:
+        process, host = psutil.Process(), re.sub(r"[^\w.-]", "-", socket.gethostname())[:64]
+        started, nonce = str(int(process.create_time())), _program(process) + secrets.token_hex(6)
+        self.holder = Holder(kind, host, str(process.pid), started, _machine(), _digest(store.url), nonce)
         self._store = store
-        store.write(self.holder.key, b"")
-        try_start(self._beat, daemon=True)
+        self._ended = False
+        # Releasing this lock stops the heartbeat. Unlike an Event, a Ctrl-C cannot leave it half set.
+        self._beating = threading.Lock()
+        self._beating.acquire()
+        if taken:  # the old interface, until its caller has switched
+            self.acquire(None)
 
     @classmethod
     def exclusive(cls, store: Store, kind: str, patience: float) -> "Lease":
-        """Becomes the only holder of `kind`. Two who announce themselves together both see that, and try again."""
-        deadline = time.monotonic() + patience
-        watched: dict[Holder, tuple[float, float, bool]] = {}
-        pause = 0.01
-        while True:
-            if not (rivals := _live_holders(store, kind, watched)):
-                lease = cls(store, kind)
-                with ExitStack() as retreat:
-                    retreat.callback(lease.release)
-                    if holders(store, kind) == [lease.holder]:
-                        retreat.pop_all()
-                        return lease
-            elif time.monotonic() >= deadline and (known := [rival for rival, sure in rivals if sure]):
-                raise RunLocked(
-                    f"{store.url} is being written by {known[0]}, which is still running after {patience:.0f} s. "
-                    "Stop that job, or train in another folder. To only read the run, use ckptkeeper.load."
-                )
-            time.sleep(random.SystemRandom().uniform(0.5, 1) * pause)  # leaves the user's seeded generator alone
-            pause = min(2 * pause, 0.5)
+        """Returns the only lease of `kind`, for the caller to release. Raises RunLocked after `patience` seconds."""
+        # A newer writer in one process replaces the older, even one whose opening or closing was interrupted.
+        for earlier in list(_held.values()):
+            if kind == earlier.holder.kind == WRITER and earlier._store.url == store.url:
+                earlier.release()
+        lease = cls(store, kind, False)
+        try:
+            lease.acquire(patience)
+            return lease
+        except BaseException:
+            lease.release()
+            raise
+
+    def acquire(self, patience: float | None) -> None:
+        """With `patience`, waits to be the only holder. Two who announce themselves together both step back."""
+        if patience is None:
+            self._announce()
+        else:
+            self._compete(patience)
+        try_start(self._beat, daemon=True)
 
     def check(self) -> None:
-        if self.ended.is_set() or not self._store.exists(self.holder.key):
-            successor = next(iter(holders(self._store, self.holder.kind)), None)
+        """Raises RunLocked if the lease was released, or has been superseded."""
+        if self._ended or not self._store.exists(self.holder.key):
+            others = holders(self._store, self.holder.kind)
+            why = f"{others[0]} has taken over" if others else "its lock file has gone"
             raise RunLocked(
-                f"This process no longer holds {self._store.url}: "
-                f"{f'{successor} has taken over' if successor else 'its lock file has gone'}. "
+                f"This process no longer holds {self._store.url}: {why}. "
                 "It can neither save nor delete there. Stop it, or open the run again."
             )
 
     def release(self) -> None:
-        self.ended.set()
-        if self.holder.pid == str(os.getpid()):  # a forked child that unwinds must not give up its parent's lease
-            try:
+        """Never raises, and may be called again."""
+        self._ended = True
+        with suppress(RuntimeError):
+            self._beating.release()
+        self._withdraw()
+
+    def _compete(self, patience: float) -> None:
+        store, kind = self._store, self.holder.kind
+        deadline, pause = time.monotonic() + patience, 0.01
+        watched: dict[Holder, _Heartbeat] = {}
+        while True:
+            rivals = _live_holders(store, kind, watched)
+            if not rivals:
+                self._announce()
+                if holders(store, kind) == [self.holder]:
+                    return
+                self._withdraw()
+                # A rival that saw this name may still delete it, so the next try has another.
+                self.holder = Lease(store, kind, False).holder
+            certain = [rival for rival, is_certain in rivals.items() if is_certain]
+            if certain and time.monotonic() >= deadline:
+                raise RunLocked(
+                    f"{store.url} is being written by {certain[0]}, which is still running after {patience:.0f} s. "
+                    "Stop that job, or train in another folder. To only read the run, use ckptkeeper.load."
+                )
+            time.sleep(_JITTER.uniform(0.5, 1) * pause)
+            pause = min(2 * pause, 0.5)
+
+    def _announce(self) -> None:
+        _held[self.holder.nonce] = self
+        self._store.write(self.holder.key, b"")
+
+    def _withdraw(self) -> None:
+        # A forked child that unwinds must not give up its parent's lease.
+        if self.holder.nonce in _held and self.holder.pid == str(os.getpid()):
+            with suppress(CheckpointError):  # a file that stays has no heartbeat, and expires
                 self._store.delete(self.holder.key)
-            except CheckpointError:
-                _released.add(self.holder.nonce)
+            _held.pop(self.holder.nonce, None)
 
     def _beat(self) -> None:
-        while not self.ended.wait(BEAT_SECONDS):
+        while not self._beating.acquire(timeout=BEAT_SECONDS):
             try:
                 self._store.touch(self.holder.key)
             except FileNotFoundError:
-                self.ended.set()
+                self._ended = True
+                return
             except CheckpointError:
                 continue
 
 
-def _live_holders(
-    store: Store, kind: str, watched: dict[Holder, tuple[float, float, bool]]
-) -> list[tuple[Holder, bool]]:
-    """Clears out the dead. Returns the others, each with whether it is surely alive.
+class _Heartbeat(NamedTuple):
+    """What a waiting process has seen of another's lease."""
 
-    `watched` carries, from call to call, each one's last touch, when we first saw that, and whether we saw a change.
-    """
-    live = []
+    touched: float
+    seen_at: float
+    """When that time was first seen, on this process's own clock."""
+    has_changed: bool
+
+
+def _live_holders(store: Store, kind: str, watched: dict[Holder, _Heartbeat]) -> dict[Holder, bool]:
+    """Deletes the leases of the dead. Returns the other holders, each with whether it is certainly alive."""
+    live = {}
     for holder in holders(store, kind):
         with suppress(FileNotFoundError):
-            alive = sure = holder.runs_here(store)
+            alive = certain = holder.process_is_alive(store)
             if alive is None:
                 touched, now = store.modified(holder.key), time.monotonic()
-                if watched.setdefault(holder, (touched, now, False))[0] != touched:
-                    watched[holder] = touched, now, True
-                _, since, sure = watched[holder]
-                alive = now - since < SILENCE_SECONDS and (sure or time.time() - touched < EXPIRY_SECONDS)
-                sure = sure and now - since < 2 * BEAT_SECONDS
+                if holder not in watched or watched[holder].touched != touched:
+                    watched[holder] = _Heartbeat(touched, now, has_changed=holder in watched)
+                beat = watched[holder]
+                silence = now - beat.seen_at
+                alive = silence < SILENCE_SECONDS and (beat.has_changed or time.time() - touched < EXPIRY_SECONDS)
+                certain = beat.has_changed and silence < 2 * BEAT_SECONDS
             if alive:
-                live.append((holder, bool(sure)))
+                live[holder] = bool(certain)
             else:
                 store.delete(holder.key)
     return live
@@ -188,6 +272,10 @@ def _machine() -> str:
         return _digest(Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid"))
     except OSError:
         return _digest(socket.gethostname())
+
+
+def _program(process: psutil.Process) -> str:
+    return _digest(" ".join(process.cmdline()))
 
 
 def _digest(text: str) -> str:

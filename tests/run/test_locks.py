@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -219,6 +220,16 @@ def test_opening_again_in_one_process_finishes_the_first_keepers_save_and_closes
 def test_a_forked_child_that_unwinds_leaves_its_parent_the_lock(run):
     code = "writer = Writer(run, None, 0)\nif not os.fork(): writer.close(); sys.exit()\nos.wait(); save(writer, 1)"
     run_python(f"{PRELUDE}\n{code}", run, "here")
+    assert step_folders(run) == [1]
+
+
+@pytest.mark.parametrize("opener", ["the same process", "its child"])
+def test_a_writer_that_calls_exec_without_closing_does_not_lock_the_run(run, opener):
+    again = f"{PRELUDE}\nlease.SILENCE_SECONDS = 0.1\nsave(Writer(run, None, 0), 1)"
+    command = [sys.executable, "-c", again, str(run), "here"]
+    if opener == "its child":
+        command = ["/bin/sh", "-c", '"$@"; exit $?', "sh", *command]
+    run_python(f"{PRELUDE}\nWriter(run, None, 0)\nos.execv({command[0]!r}, {command!r})", run, "here")
     assert step_folders(run) == [1]
 
 
