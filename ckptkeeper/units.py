@@ -74,6 +74,16 @@ def format_duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds < 10 else f"{seconds:.0f} s"
 
 
+def check_text(text: object, what: str) -> None:
+    """Raises TypeError or ValueError unless `text` is a string that can be stored as UTF-8."""
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be a string, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{what} {text[:100]!a} is not valid Unicode. Remove its surrogate characters.") from None
+
+
 def printable(text: str) -> str:
     """`text` with its control characters spelt out, so that it cannot drive a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ckptkeeper.errors import DamagedCheckpoint, StorageError
-from ckptkeeper.format.checksums import DOCUMENT_LIMIT, decode_document, encode_document, seen_twice
+from ckptkeeper.format.checksums import DOCUMENT_LIMIT, decode_document, encode_document, reread_if_damaged
 from ckptkeeper.run.layout import MANIFEST, PRIVATE, RECORD, RUN_ID, Manifest, Record
 from ckptkeeper.run.policy import Keep
 from ckptkeeper.storage import MARKER, Store, join
@@ -87,4 +87,4 @@ def _read(store: Store, key: str, kind: type[T]) -> tuple[T, bytes]:
         data = store.read(key, 0, DOCUMENT_LIMIT + 1)
         return decode_document(data, kind, store.path(key)), data
 
-    return seen_twice(read)
+    return reread_if_damaged(read)
