@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -78,8 +77,9 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         self._catches_signals = self._warned_of_skip = False
         self._declined: int | None = None
         self._preempted_at: int | None = None
-        if options.create and store.renames:
-            os.makedirs(store.url, exist_ok=True)
+        folder = store.local_path("")
+        if options.create and folder:
+            folder.mkdir(parents=True, exist_ok=True)
         if self._root_metadata is not None and not options.read_only and not jax.process_index():
             metadata_files.write_root(store, self._root_metadata)
         self._steps = Steps(store, self._settings.step_name)
@@ -158,7 +158,10 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         info = Info(step, datetime.now(UTC), recorded | self._retention.scores(metrics), lambda: metrics)
         written = self._written_metrics(calls.pop(METRICS_ITEM).args.item if METRICS_ITEM in calls else None, metrics)
         state = Items(
-            **{name: as_item(name, calls[name], self._cluster, self._store.renames) for name in sorted(calls)}
+            **{
+                name: as_item(name, calls[name], self._cluster, bool(self._store.local_path("")))
+                for name in sorted(calls)
+            }
         )
         if self._retention.pin_rules:
             self.wait_until_finished()

@@ -47,7 +47,8 @@ def read_item(checkpoint: Checkpoint, name: str, handler: Any) -> Any:
     handler = handler or (ocp.PyTreeCheckpointHandler() if is_tree else None)
     if not hasattr(handler, "metadata"):
         return None
-    if is_tree and not checkpoint.store.renames:  # Orbax cannot open every bucket, and the arrays must not be copied
+    # Orbax cannot open every bucket, and the arrays must not be copied.
+    if is_tree and not checkpoint.store.local_path(""):
         with tempfile.TemporaryDirectory(prefix="ckptkeeper-") as scratch:
             for key, data in item_files(name, checkpoint.items[name]).items():
                 epath.Path(scratch, key).parent.mkdir(parents=True, exist_ok=True)

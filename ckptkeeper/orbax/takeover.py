@@ -90,7 +90,7 @@ def _unfinished(steps: Steps) -> list[str]:
         return False
 
     found = [name for name in listing.orbax_leftovers if is_named(name.partition(layout.TEMPORARY)[0])]
-    if not store.renames:  # in a bucket, stock Orbax writes under the final name
+    if store.commits.missing_file(()):  # where the marker is the commit, stock Orbax writes under the final name
         others = {entry.name for entry in store.entries("")} - {step.folder for step in listing.steps}
         found += [name for name in others if is_named(name) and never_committed(name)]
     return found
