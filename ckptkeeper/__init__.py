@@ -17,7 +17,7 @@ from ckptkeeper.errors import (
     StorageError,
 )
 from ckptkeeper.run.policy import Best, Keep
-from ckptkeeper.triggers.signals import worker_init_fn
+from ckptkeeper.triggers.workers import worker_init_fn
 
 if TYPE_CHECKING:
     from ckptkeeper.arrays.items import Items

@@ -36,8 +36,9 @@ from ckptkeeper.saving.saver import Saver
 from ckptkeeper.storage import Location, open_store
 from ckptkeeper.triggers import lifetime
 from ckptkeeper.triggers.monitor import Monitor
-from ckptkeeper.triggers.preemption import LastSave
+from ckptkeeper.triggers.preemption import Preemption
 from ckptkeeper.triggers.schedule import Schedule
+from ckptkeeper.triggers.signals import SignalListener
 from ckptkeeper.units import Duration, Size
 
 log = logging.getLogger("ckptkeeper")
@@ -93,13 +94,16 @@ class Keeper:
         self._run = Run(store)
         self._writer: Writer | None = None
         self._tracker = Tracker()
+        self._polling = False
         self.closed, self._pid = False, os.getpid()
         with ExitStack() as self._resources:
             presence = Presence(store.url)
             self._resources.callback(presence.close)
             self._preflight = Preflight(store, settings, presence.peers)
             self._schedule = Schedule(settings, cluster)
-            self._resources.callback(self._schedule.close)
+            listener = SignalListener(self._schedule.requests)
+            self._resources.callback(listener.close)  # after the lock is released, since it may end the process
+            self._resources.callback(self._schedule.requests.close)
             lock = cluster.on_primary("open", self._open_writer)
             cluster.agree("shared", lambda: self._require_shared(lock))
             self._monitor = Monitor(self._preflight, self._writer and self._run.memory, self._schedule.save_soon)
@@ -107,7 +111,10 @@ class Keeper:
             self._planner = Planner(self._preflight, self._writer, cluster.processes, settings.device_budget)
             self._saver = Saver(store, self._writer, cluster, self._planner, self._monitor, settings, on_save)
             self._resumer = Resumer(store, self._writer, cluster, self._preflight)
-            self._last_save = LastSave(self._run, cluster, self._saver, self._schedule, self._preflight, settings.grace)
+            self._preemption = Preemption(
+                self._run, cluster, self._saver, self._schedule, listener, self._preflight, settings
+            )
+            self._resources.callback(self._preemption.close)
             self._resources = self._resources.pop_all()
         lifetime.register(store.url, self.close)
 
@@ -145,8 +152,12 @@ class Keeper:
     ) -> SaveHandle | None:
         """Call after every train step. Saves if a save is due; on preemption it saves, waits and raises `Preempted`."""
         due = self._poll(step)
-        if self._schedule.preemption:
-            raise self._last_save.make(step, lambda: self.save(step, state, metrics=metrics))
+        if self._schedule.signal:
+            earlier = self._saver.handle
+            self._preemption.respond(step, lambda: self.save(step, state, metrics=metrics))
+            if self._saver.handle is not earlier:  # another Keeper of this loop has yet to save, and will raise
+                return self._saver.handle
+            due = False
         self._saver.raise_failure()
         if not (due or force) or step == self._saver.newest:
             return None
@@ -165,8 +176,8 @@ class Keeper:
         With `catch_signals`, it is then up to the caller to check `preempted`, save, and exit.
         """
         due = self._poll(step, catch_signals)
-        if self._schedule.preemption:
-            self._schedule.signal_handled()
+        if self._schedule.signal:
+            self._preemption.leave_to_caller(step, self._schedule.signal)
         return due and step != self._saver.newest
 
     def resume(
@@ -254,7 +265,7 @@ class Keeper:
     @property
     def preempted(self) -> bool:
         """Whether a signal has come: time to cut an evaluation short and call `maybe_save`."""
-        return self._schedule.signalled
+        return self._preemption.signalled
 
     def wait(self) -> None:
         """Until the save in flight is durable and pruned steps are deleted. Raises if that save failed."""
@@ -262,6 +273,7 @@ class Keeper:
         self._saver.wait_for_commit()
         if self._writer:
             self._writer.wait()
+        self._preemption.record()
 
     def close(self) -> None:
         """Waits, and gives up the run and the signal handlers. Raises if the last save failed."""
@@ -296,11 +308,12 @@ class Keeper:
 
     def _poll(self, step: int, catch_signals: bool = True) -> bool:
         self._check_open()
-        if not self._schedule.polling:
-            self._schedule.start_polling()
+        if not self._polling:
+            self._polling = True
+            self._schedule.requests.start()
             self._monitor.start()
-        if catch_signals and not self._schedule.catching_signals:
-            self._schedule.catch_signals()
+        if catch_signals:
+            self._preemption.watch(step)
         return self._schedule.is_due(step)
 
     def _edit(self, step: int, change: Callable[[int], None]) -> None:

@@ -10,6 +10,7 @@ import time
 import jax
 import numpy as np
 from jax._src import xla_bridge
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import ckptkeeper as ck
@@ -136,16 +137,31 @@ def timed_then_signalled(run):
     for number in (signal.SIGUSR1, signal.SIGTERM):
 
         def signal_one_host(step, number=number):
-            if step == 5 and jax.process_index() == 1:
+            multihost_utils.reached_preemption_sync_point(step)  # as other code in the program might
+            if step == 50_050 and jax.process_index() == 1:
                 os.kill(os.getpid(), number)
 
         try:
             with ck.Keeper(f"{run}-{number.name}") as keeper:
-                train(keeper, range(1, 20_000), signal_one_host)
+                train(keeper, range(50_000, 250_000, 10), signal_one_host)
         except ck.Preempted as preempted:
             say(**{number.name: [preempted.step, preempted.code]})
             if number == signal.SIGTERM:
                 raise
+
+
+def exits_at_the_sync_point(run):
+    """Two Keepers, in a loop that would leave as soon as JAX's sync point tells it to."""
+    state, total = state_at(0), jax.jit(lambda x: x[:, :1].sum())
+    with ck.Keeper(run + "-a") as first, ck.Keeper(run + "-b") as second:
+        for step in range(50_000, 70_000):
+            if step == 50_003 and jax.process_index() == 1:
+                os.kill(os.getpid(), signal.SIGTERM)
+            total(state["sharded"]).block_until_ready()
+            first.maybe_save(step, state)
+            second.maybe_save(step, state)
+            if multihost_utils.reached_preemption_sync_point(step):
+                break
 
 
 def loses_a_host(run, victim, fate):

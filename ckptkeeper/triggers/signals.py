@@ -1,118 +1,141 @@
-"""Catching the signals that mean preemption, without ever swallowing one."""
+"""Signal handlers: they turn a preemption signal into a request to save, and never swallow one."""
 
-import multiprocessing.util
+import functools
 import os
 import signal
 import sys
 import threading
-import time
 import traceback
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Collection
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
-from ckptkeeper.config.settings import DEFAULT_SIGNALS
+from ckptkeeper.hosts.requests import SaveRequests
+from ckptkeeper.triggers.child_exits import ChildExitGuard
 
-_DISMISSAL = signal.SIGURG  # harmless to every other child: by default it is ignored
-
-_installed: "weakref.WeakKeyDictionary[SignalWatch, None]" = weakref.WeakKeyDictionary()
-
-
-def worker_init_fn(*worker: int, signals: Iterable[int] = DEFAULT_SIGNALS) -> None:
-    """For a data loader's `worker_init_fn`: keeps a worker alive when the whole job is signalled.
-
-    Otherwise it dies, and the train loop may never reach its last save. The workers still end with their parent.
-    """
-    signal.signal(_DISMISSAL, lambda *_: os._exit(0))
-    for number in signals:
-        signal.signal(number, signal.SIG_IGN)
+_listeners: list["SignalListener"] = []
 
 
-def _dismiss_workers() -> None:
-    for child in multiprocessing.active_children():
-        if child.daemon and child.pid:
-            with suppress(ProcessLookupError):
-                os.kill(child.pid, _DISMISSAL)
+class SignalListener:
+    """One Keeper's signal handlers. With several Keepers, the newest handler informs them all."""
 
-
-def _dismiss_workers_at_exit(_: object = None) -> None:
-    """At exit `multiprocessing` sends its daemons SIGTERM, and would wait for ever for those that ignore it."""
-    multiprocessing.util.Finalize(None, _dismiss_workers, exitpriority=0)
-
-
-class SignalWatch:
-    def __init__(self, signals: Iterable[int], notify: Callable[[int], None]) -> None:
-        """Installs handlers, if this is the main thread: Python allows them nowhere else."""
+    def __init__(self, requests: SaveRequests) -> None:
+        self.requests = requests
         self.received: int | None = None
-        self.received_at = 0.0
-        self.handled = False
-        self._notify = notify
+        """The first signal that this process got."""
+        self._handled = False
         self._previous: dict[int, Any] = {}
-        self._closed = False
-        self.active = threading.current_thread() is threading.main_thread()
-        for number in signals if self.active else ():
-            previous = signal.signal(number, self._on_signal)
-            self._previous[number] = signal.SIG_DFL if previous is None else previous
-        _installed[self] = None
+
+    def start(self, signals: Collection[int]) -> bool:
+        """Installs the handlers. Returns False off the main thread, where Python allows none."""
+        if not _on_main_thread():
+            return False
+        _register_fork_hook()
+        _listeners.append(self)
+        _guard.start()
+        for number in signals:
+            self._previous[number] = signal.getsignal(number) or signal.SIG_DFL
+            signal.signal(number, self._on_signal)
+        return True
+
+    def mark_handled(self) -> None:
+        """Notes that the program has been told to stop, so that closing a Keeper does not send the signal again."""
+        for listener in (self, *_listeners):
+            listener._handled = True
 
     def close(self) -> None:
         """Puts the old handlers back. A signal that nothing has acted on then takes effect."""
-        self._restore()
-        if self.received and not self.handled:
-            self.handled = True
-            is_fatal = signal.getsignal(self.received) == signal.SIG_DFL
-            if is_fatal:
-                _say_last_words()
-            os.kill(os.getpid(), self.received)
-            if is_fatal and os.getpid() == 1:  # the kernel spares a container's first process
-                raise SystemExit(128 + self.received)
+        self._stop()
+        if self.received and not self._handled:
+            self._handled = True
+            _send_again(self.received)
 
-    def _restore(self) -> None:
-        self._closed = True
-        if threading.current_thread() is threading.main_thread():
-            for number, previous in self._previous.items():
-                if signal.getsignal(number) in (self._on_signal, _overlook):
-                    signal.signal(number, previous)
+    def _stop(self) -> None:
+        if self not in _listeners:
+            return
+        _listeners.remove(self)
+        if not _listeners:
+            _guard.stop()
+        if not _on_main_thread():
+            return
+        for number, previous in self._previous.items():
+            if signal.getsignal(number) == self._on_signal:
+                signal.signal(number, previous)
 
-    def _on_signal(self, number: int, frame: Any) -> None:
-        previous = self._previous.get(number)
-        if not self._closed:
-            # PyTorch's handler raises in the main thread, wherever that is, once the signal has killed a data worker.
-            if callable(handler := signal.getsignal(signal.SIGCHLD)) and handler is not _overlook:
-                self._previous.setdefault(signal.SIGCHLD, signal.signal(signal.SIGCHLD, _overlook))
-            for watch in list(_installed):  # every open Keeper in this process must hear of it
-                if number in watch._previous and not watch._closed and not watch.received:
-                    watch.received_at, watch.received = time.monotonic(), number
-                    watch._notify(number)
-        elif callable(previous):  # closed off the main thread, or with another handler on top of ours
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        # Python may run another handler in the middle of this one. If that is a SIGCHLD handler that was installed
+        # a moment ago, it is not wrapped yet and may raise here, once for each worker.
+        for _ in range(100):
+            try:
+                _guard.wrap_handler()
+                heard = _inform_listeners(number)
+                break
+            except Exception:
+                heard = True
+        if heard:
+            return
+        # The Keeper was closed off the main thread, or beneath another handler, so ours could not be removed.
+        previous = self._previous[number]
+        if callable(previous):
             previous(number, frame)
         elif previous == signal.SIG_DFL:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
 
-def _say_last_words() -> None:
-    """Dying of a signal would hide an error that is on its way up, such as a failed save, and drop buffered output."""
-    if isinstance(error := sys.exception(), Exception):
+def _is_preempted(frame: FrameType | None) -> bool:
+    """Whether a preemption signal has come, or `frame` is part of the handler that is about to say so."""
+    in_handler = any(caller.f_code is SignalListener._on_signal.__code__ for caller, _ in traceback.walk_stack(frame))
+    return in_handler or any(listener.requests.signalled_at for listener in _listeners)
+
+
+_guard = ChildExitGuard(_is_preempted)
+
+
+def _inform_listeners(number: int) -> bool:
+    """Passes a signal to every open Keeper that listens for it. Returns whether there is one."""
+    listeners = [listener for listener in _listeners if number in listener._previous]
+    for listener in listeners:
+        if not listener.received:
+            listener.requests.add(number)
+            listener.received = number
+    return bool(listeners)
+
+
+def _send_again(number: int) -> None:
+    # Dying of the signal would hide an error that is on its way up, such as a failed save, and drop buffered output.
+    error = sys.exception()
+    is_fatal = not any(number in listener._previous for listener in _listeners) and _is_fatal(number)
+    if is_fatal and isinstance(error, Exception):
         traceback.print_exception(error)
     with suppress(OSError, ValueError, AttributeError):
         sys.stderr.flush()
         sys.stdout.flush()
+    os.kill(os.getpid(), number)
+    if is_fatal and os.getpid() == 1:  # the kernel spares a container's first process
+        raise SystemExit(128 + number)
 
 
-def _overlook(number: int, frame: Any) -> None:
-    pass
+def _is_fatal(number: int) -> bool:
+    """Whether the signal now has its default effect, perhaps by way of the handlers of closed Keepers."""
+    handler: Any = signal.getsignal(number)
+    while isinstance(getattr(handler, "__self__", None), SignalListener):
+        handler = handler.__self__._previous[number]
+    return bool(handler == signal.SIG_DFL)
 
 
-def _restore_in_child() -> None:
-    for watch in reversed(list(_installed)):
-        watch.received = None
-        watch._restore()
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
-os.register_at_fork(after_in_child=_restore_in_child)
-_dismiss_workers_at_exit()
-multiprocessing.util.register_after_fork(
-    _dismiss_workers, _dismiss_workers_at_exit
-)  # the trainer may be a child itself
+@functools.cache
+def _register_fork_hook() -> None:
+    """Gives forked children the program's own handlers back."""
+
+    def stop_listeners() -> None:
+        for listener in _listeners[::-1]:
+            listener.received = None
+            listener._stop()
+
+    os.register_at_fork(after_in_child=stop_listeners)
