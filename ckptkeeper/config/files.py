@@ -15,7 +15,6 @@ from ckptkeeper.units import KiB, format_size
 CONFIG_LIMIT = 64 * KiB
 ENVIRONMENT_PREFIX = "CKPTKEEPER_"
 
-_SYNTAX = 'TOML wants each key once, as key = 5000, key = true or key = "2GiB".'
 _DOTS_IN_A_LINE = 400  # tomllib takes quadratic time and memory over a key like `a.a.a...`
 
 
@@ -66,11 +65,21 @@ def _read_toml(file: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        where = re.search(r"at line ([0-9]+)", str(error))
-        line = text.split("\n")[int(where[1]) - 1] if where else text.rstrip().rpartition("\n")[2]
-        foreign = [unicodedata.name(c, "?") for c in line.partition("#")[0] if not c.isascii() and not c.isalnum()]
-        advice = f"Retype its {foreign[0].lower()} in plain ASCII." if foreign else _SYNTAX
-        raise ValueError(f"{error}: {line.strip()[:100]!r}. {advice}") from None
+        raise ValueError(_explain_syntax_error(error, text)) from None
+
+
+def _explain_syntax_error(error: tomllib.TOMLDecodeError, text: str) -> str:
+    """Quotes the line, and names what pasting from a document or a chat has most likely left in it."""
+    where = re.search(r"at line ([0-9]+)", str(error))
+    line = text.split("\n")[int(where[1]) - 1] if where else text.rstrip().rpartition("\n")[2]
+    typographic = [c for c in line.partition("#")[0] if not c.isascii() and not c.isalnum()]
+    if line.lstrip().startswith("```"):
+        advice = "Remove the Markdown code fences."
+    elif typographic:
+        advice = f"Retype its {unicodedata.name(typographic[0], '?').lower()} in plain ASCII."
+    else:
+        advice = 'TOML wants each key once, as key = 5000, key = true or key = "2GiB".'
+    return f"{error}: {line.strip()[:100]!r}. {advice}"
 
 
 def _normal_keys(value: Any) -> Any:
