@@ -5,6 +5,8 @@ from contextlib import suppress
 from datetime import timedelta
 from numbers import Integral, Real
 
+import pytimeparse
+
 KiB, MiB, GiB = 1 << 10, 1 << 20, 1 << 30
 
 Size = int | float | str
@@ -30,11 +32,11 @@ def parse_duration(value: Duration, setting: str) -> float:
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
     elif isinstance(value, str) and len(value) < 100:
-        import pytimeparse2
-
         if value.count(":") == 1:
             raise ValueError(f"{setting}={value!r} could be hours or minutes. Name the units, as in '1h30m'.")
-        seconds = pytimeparse2.parse(" ".join(value.split()))
+        text = " ".join(value.lower().split())
+        number = re.fullmatch(r"([0-9]*\.?[0-9]+) ?(ms)?", text)  # pytimeparse knows neither form
+        seconds = float(number[1]) / (1000 if number[2] else 1) if number else pytimeparse.parse(text)
     return _amount(seconds, f"{setting}={value!r} is not a duration. Give seconds, or text like '15m' or '1h30m'.")
 
 

@@ -43,7 +43,8 @@ def test_durations_mean_what_people_expect():
     durations = {
         900: ["15m", "15 min", "15 minutes", "900", "900s", 900, timedelta(minutes=15)],
         5400: ["1h30m", "1h 30m", "1H30M", "1.5h", "1:30:00"],
-        172800: ["2d", "48h"],
+        172800: ["2d", "48h", "2-00:00:00"],
+        0.5: ["0.5", "0.5s", "500ms"],
     }
     for seconds, spellings in durations.items():
         assert [parse_duration(text, "time") for text in spellings] == [seconds] * len(spellings)
@@ -151,6 +152,7 @@ WRONG_FILES = {
     "(at line 2, column 16): 'host_budget = 2GiB'. TOML wants": "\nhost_budget = 2GiB",
     "left double quotation mark": "grace = \N{LEFT DOUBLE QUOTATION MARK}2m\N{RIGHT DOUBLE QUOTATION MARK}",
     "no-break space": 'grace =\N{NO-BREAK SPACE}"2m"',
+    "Remove the Markdown code fences": f"```toml\n{CLEAN}```",
     "given twice": "save_every = 1\nsave-every = 2",
     "Save it as UTF-8": CLEAN.encode("utf-16"),
     "must be a path in quotes": "directory = 7",
