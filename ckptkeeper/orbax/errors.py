@@ -23,14 +23,20 @@ class StepExists(errors.StepExists, StepAlreadyExistsError):
     pass
 
 
-_BOTH: dict[type, type[Exception]] = {kind.__mro__[1]: kind for kind in (NoCheckpoint, StateMismatch, StepExists)}
+_COMBINED: dict[type, type[Exception]] = {
+    errors.NoCheckpoint: NoCheckpoint,
+    errors.StateMismatch: StateMismatch,
+    errors.StepExists: StepExists,
+}
 
 
 @contextmanager
 def like_orbax() -> Iterator[None]:
+    """Raises our errors as the combined classes, with advice that names Orbax's options."""
     try:
         yield
     except errors.CheckpointError as error:
-        if kind := _BOTH.get(type(error)):
+        kind = _COMBINED.get(type(error))
+        if kind:
             raise kind(str(error).replace(ADVICE, _ADVICE)).with_traceback(error.__traceback__) from None
         raise

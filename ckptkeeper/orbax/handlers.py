@@ -1,4 +1,4 @@
-"""Which Orbax handler an item has, and the many ways of passing items, brought to one."""
+"""Finding each item's Orbax handler, and turning Orbax's several ways to pass items into one `Call` for each."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -28,9 +28,10 @@ class Call(NamedTuple):
 
 class Handlers:
     def __init__(self, checkpointers: Any, names: Sequence[str] | None, handlers: Any, registry: Any) -> None:
-        given = {"checkpointers": checkpointers, "item_names": names, "item_handlers": handlers}
-        given = {name: value for name, value in (given | {"handler_registry": registry}).items() if value is not None}
-        if len(given) > 1 and given.keys() != {"item_names", "item_handlers"}:
+        ways = {"checkpointers": checkpointers, "item_names": names, "item_handlers": handlers}
+        ways["handler_registry"] = registry
+        given = [name for name, value in ways.items() if value is not None]
+        if len(given) > 1 and given != ["item_names", "item_handlers"]:
             raise ValueError(f"{' and '.join(f'`{name}`' for name in given)} are mutually exclusive. Give one of them.")
         self.blocking = False
         """Whether the checkpointers, if there are any, are all synchronous."""
@@ -53,16 +54,21 @@ class Handlers:
         self._known |= {name: one for (name, _), one in self._registry.get_all_entries().items() if name}
         self._known[METRICS_ITEM] = ocp.JsonCheckpointHandler(METRICS_ITEM)
 
+    def infer_single(self, single: bool) -> None:
+        if self.single is None:
+            self.single = single
+
     def calls(self, items: Any, keywords: Any, args: Any, *, saving: bool) -> dict[str, Call]:
-        """By item. `args` is the newer way of passing them; `items` and `keywords` are the older."""
+        """The call for each item. `args` is the newer way of passing them; `items` and `keywords` are the older."""
         if isinstance(items, ocp.args.CheckpointArgs):
             raise ValueError("Found an instance of `CheckpointArgs` provided for `items`. Pass it as `args=`.")
         if args is None:
             if self.single:
-                items, keywords = ({} if one is None else {DEFAULT_ITEM: one} for one in (items, keywords))
+                items = None if items is None else {DEFAULT_ITEM: items}
+                keywords = None if keywords is None else {DEFAULT_ITEM: keywords}
             items, keywords = items or {}, keywords or {}
             names = items if saving else {**items, **keywords}
-            return {name: self._wrap(name, items.get(name), keywords.get(name) or {}, saving) for name in names}
+            return {name: self._from_value(name, items.get(name), keywords.get(name) or {}, saving) for name in names}
         if not isinstance(args, ocp.args.CheckpointArgs):
             raise ValueError(f"Expected args of type `CheckpointArgs`; found {type(args)}.")
         if self.single and isinstance(args, ocp.args.Composite):
@@ -72,13 +78,13 @@ class Handlers:
                 "Must provide `args` of type `Composite` when dealing with multiple checkpointable objects."
             )
         named = {DEFAULT_ITEM: args} if self.single else dict(args.items())
-        return {name: self._call(name, one, saving) for name, one in named.items()}
+        return {name: self._from_args(name, one, saving) for name, one in named.items()}
 
     def known(self, name: str) -> Any:
         return self._known.get(name)
 
     def default_restore(self, name: str, stored_handler: str | None) -> Call:
-        """For an item that the caller did not describe."""
+        """The call that restores an item for which the caller gave no arguments."""
         handler = self.known(name)
         if handler is None:
             # Only classes that are loaded and registered already: a checkpoint must not choose what is imported.
@@ -92,8 +98,9 @@ class Handlers:
             handler = kind()
         if not ocp.args.has_registered_args(handler):
             return Call(handler)
+        _, restore_args = ocp.args.get_registered_args_cls(handler)
         try:
-            return Call(handler, ocp.args.get_registered_args_cls(handler)[1]())
+            return Call(handler, restore_args())
         except TypeError as error:
             raise ValueError(f'Item "{name}" cannot be restored without `args=`: {error}') from None
 
@@ -102,14 +109,17 @@ class Handlers:
             if hasattr(handler, "close"):
                 handler.close()
 
-    def _wrap(self, name: str, value: Any, keywords: Mapping[str, Any], saving: bool) -> Call:
-        if (handler := self.known(name)) is None:
+    def _from_value(self, name: str, value: Any, keywords: Mapping[str, Any], saving: bool) -> Call:
+        handler = self.known(name)
+        if handler is None:
             raise ValueError(f'Unknown key "{name}": it has no handler. Pass `args=`, or give `item_handlers`.')
         if not ocp.args.has_registered_args(handler):
             return Call(handler, None, (value,), keywords)
-        return Call(handler, ocp.args.get_registered_args_cls(handler)[not saving](value, **keywords))
+        save_args, restore_args = ocp.args.get_registered_args_cls(handler)
+        args_class = save_args if saving else restore_args
+        return Call(handler, args_class(value, **keywords))
 
-    def _call(self, name: str, args: Any, saving: bool) -> Call:
+    def _from_args(self, name: str, args: Any, saving: bool) -> Call:
         handler = self.known(name)
         if args is None:
             if saving or handler is None:
@@ -131,11 +141,11 @@ class Handlers:
 
 
 def type_name(handler: Any) -> str:
-    """As Orbax records it. Grain's handler does not derive from Orbax's."""
+    """The handler's name as Orbax records it. Grain's handler has no `typestr`."""
     kind = type(handler)
     return handler.typestr() if hasattr(handler, "typestr") else f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _unwrapped(handler: Any) -> Any:
-    """A Checkpointer wraps a handler that has no args class, in one whose own args are private."""
+    """Removes the private wrapper that a `Checkpointer` puts around a handler without an args class."""
     return vars(handler)["_handler"] if type(handler).__name__.endswith("LegacyCheckpointHandlerWrapper") else handler

@@ -1,17 +1,16 @@
 """Orbax's `CheckpointManager` interface. It translates; `Keeper` saves and prunes."""
 
-import json
+import functools
 import logging
+import signal
 import time
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
 from typing import Any, Self
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from ckptkeeper.arrays.items import Items
 from ckptkeeper.config.files import read_environment
 from ckptkeeper.config.settings import Settings
 from ckptkeeper.format.orbax_files import METRICS_ITEM
@@ -19,28 +18,46 @@ from ckptkeeper.hosts.cluster import Cluster, join_cluster
 from ckptkeeper.keeper import Keeper
 from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.orbax import metadata as metadata_files
-from ckptkeeper.orbax import takeover
+from ckptkeeper.orbax import reading
 from ckptkeeper.orbax.errors import NoCheckpoint, StepExists, like_orbax
 from ckptkeeper.orbax.handlers import Handlers
 from ckptkeeper.orbax.options import refuse_unsupported, step_name, wants_save
-from ckptkeeper.orbax.policy import Retention, best_step, plain_metrics
-from ckptkeeper.orbax.reading import describe_step, read_latest, restore_step
-from ckptkeeper.orbax.saving import as_item
+from ckptkeeper.orbax.policy import Retention, best_step
+from ckptkeeper.orbax.saving import as_items
 from ckptkeeper.orbax.statistics import restore_entry, save_entry
-from ckptkeeper.orbax.steps import Info, Steps, read_metrics
-from ckptkeeper.run.metrics import flatten_metrics
+from ckptkeeper.orbax.steps import Steps, read_metrics
+from ckptkeeper.orbax.writing import ManagerKeeper
 from ckptkeeper.saving.reports import SaveHandle, SaveReport
 from ckptkeeper.storage import Location, open_store
-from ckptkeeper.triggers import lifetime
 
 log = logging.getLogger("ckptkeeper")
 
 
 class CheckpointManager(ocp.AbstractCheckpointManager):
-    """Takes the arguments of `orbax.checkpoint.CheckpointManager`, and any `Keeper` setting as a further keyword.
+    """A stand-in for `orbax.checkpoint.CheckpointManager` that saves and prunes through a `Keeper`.
 
-    Settings also come from `CKPTKEEPER_*` environment variables; keywords win. The manager becomes the run's writer
-    only when it first saves, deletes, polls for preemption or is asked for `keeper`.
+    It becomes the run's writer only when it first saves, deletes, polls for preemption or is asked for `keeper`, so
+    an evaluator can open a live trainer's folder. Its errors derive from both ckptkeeper's and Orbax's classes.
+
+    Args:
+        directory: The run's folder, or a `gs://` or `s3://` URL.
+        checkpointers: Orbax's older way to declare items: a `Checkpointer`, or a dict of them.
+        options: Orbax's `CheckpointManagerOptions`.
+        metadata: JSON that describes the whole run. What was stored first stays.
+        item_names: The names of the items in each step.
+        item_handlers: A handler, or a dict of them by item.
+        logger: An Orbax logger, which gets the statistics of each save and restore.
+        handler_registry: An Orbax registry of handlers.
+        **settings: Any `Keeper` setting. They also come from `CKPTKEEPER_*` environment variables; keywords win.
+
+    Raises:
+        ValueError: An option cannot be honoured, or a setting is invalid.
+
+    Example::
+
+        with CheckpointManager("runs/a", options=ocp.CheckpointManagerOptions(max_to_keep=2)) as manager:
+            manager.save(1, args=ocp.args.StandardSave(state))
+            state = manager.restore(None, args=ocp.args.StandardRestore(state))
     """
 
     def __init__(
@@ -61,76 +78,101 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         self._handlers = Handlers(checkpointers, item_names, item_handlers, handler_registry)
         self._on_save = settings.pop("on_save", None)
         timeout = options.async_options.timeout_secs if options.async_options else None
-        self._given: dict[str, Any] = {"step_name": step_name(options), "host_timeout": timeout}
-        self._given |= read_environment() | settings
-        self._settings = Settings.parse(self._given)
+        self._keeper_settings: dict[str, Any] = {"step_name": step_name(options), "host_timeout": timeout}
+        self._keeper_settings |= read_environment() | settings
+        self._settings = Settings.parse(self._keeper_settings)
         self._retention = Retention(options, self._settings.keep)
-        self._given.update(keep=self._retention.keep, on_save=self._announce)
         self._directory = epath.Path(directory)
         self._logger = ocp.logging.StandardLogger() if logger is None else logger
         self._root_metadata = metadata if options.save_root_metadata or options.read_only else None
         self._store = store = open_store(directory)
-        self._keeper: Keeper | None = None
-        self._cluster = Cluster()
+        self._keeper: ManagerKeeper | None = None
         self._handle: SaveHandle | None = None
-        self._finished_at: dict[int, float] = {}
+        self._last_commit_time = 0.0
         self._catches_signals = self._warned_of_skip = False
-        self._declined: int | None = None
-        self._preempted_at: int | None = None
+        self._declined_step: int | None = None
+        self._preempted_step: int | None = None
         folder = store.local_path("")
         if options.create and folder:
             folder.mkdir(parents=True, exist_ok=True)
         if self._root_metadata is not None and not options.read_only and not jax.process_index():
             metadata_files.write_root(store, self._root_metadata)
         self._steps = Steps(store, self._settings.step_name)
-        self.latest_step()  # lists now, while every process still sees the same
+        # This lists the run now, while every process still sees the same. Any later step is another writer's.
+        self._last_expected_step = max(self.all_steps(), default=-1)
 
     @property
     def directory(self) -> epath.Path:
+        """The run's folder."""
         return self._directory
 
     @property
     def keeper(self) -> Keeper:
-        """The Keeper underneath, for pins, preflights and rewinds. On several hosts, every process asks for it."""
+        """The `Keeper` underneath, as in `manager.keeper.pin(100)`. On several hosts, every process asks for it.
+
+        Raises:
+            ValueError: The manager is `read_only`.
+            RunLocked: Another writer has the run.
+        """
         if self._options.read_only:
             raise ValueError("A read_only manager has no Keeper. Use ckptkeeper.load, or the command line.")
-        keeper, self._steps.keeper_is_lent = self._open(), True
+        keeper = self._open()
+        self._steps.keeper_is_shared = True
         self.reload()  # the caller may be about to change the run
         return keeper
 
     def all_steps(self, read: bool = False) -> list[int]:
+        """Returns the steps, oldest first, with the one that is being saved.
+
+        Args:
+            read: Lists the folder again, to see what other processes have changed.
+        """
         if read:
             self.reload()
         return [info.step for info in self._steps.infos]
 
     def latest_step(self) -> int | None:
+        """Returns the newest step, or None. After `restore(None)`, that is the step that was restored."""
         return self._steps.latest
 
     def best_step(self) -> int | None:
+        """Returns the step that `best_fn` ranks first, or without that option the newest. None if there is none."""
         return best_step(self._steps.infos, self._options) if self._options.best_fn else self.latest_step()
 
     def reload(self) -> None:
+        """Lists the folder again, to see what other processes have changed."""
         self._steps.forget()
 
     def reached_preemption(self, step: int) -> bool:
-        """Call at every step. From the first call on, a signal no longer ends the process: the caller does."""
+        """Returns whether the job has been told to stop. Call it at every step, on every process.
+
+        From the first call on, a signal no longer ends the process. When this returns True, the caller must exit.
+
+        Args:
+            step: The current step.
+
+        Example::
+
+            manager.save(step, args=ocp.args.StandardSave(state))  # a preemption makes it save
+            if manager.reached_preemption(step):
+                manager.wait_until_finished()
+                raise SystemExit(143)
+        """
+        step = int(step)
         self._catches_signals = not self._options.read_only
-        self._poll(step := int(step))
+        self._poll(step)
         # A signal that comes just after `save` has passed over this step must not end the job without a save.
-        return self._preempted_at == step and step != self._declined
+        return self._preempted_step == step and step != self._declined_step
 
     def should_save(self, step: int) -> bool:
-        step, latest = int(step), self.latest_step()
-        if self._options.read_only:
+        """Returns whether `save` would save `step`: because of the options, `save_every` or a preemption."""
+        step = int(step)
+        if self._options.read_only or self._is_too_old(step):
             return False
-        if latest is not None and step <= latest:
-            if step < latest and not self._warned_of_skip:
-                self._warned_of_skip = True
-                log.warning("Step %d is not saved, because %s already has step %d.", step, self.directory, latest)
-            return False
-        due, in_flight = self._poll(step), latest if self.is_saving_in_progress() else None
-        wanted = wants_save(self._options, step, self._steps, in_flight, self._preempted_at == step) or due
-        self._declined = None if wanted else step
+        due = self._poll(step)
+        in_flight = self.latest_step() if self.is_saving_in_progress() else None
+        wanted = wants_save(self._options, step, self._steps, in_flight, self._preempted_step == step) or due
+        self._declined_step = None if wanted else step
         return wanted
 
     def save(
@@ -143,44 +185,72 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         args: Any = None,
         custom_metadata: dict[str, Any] | None = None,
     ) -> bool:
-        """Whether the step is being saved. Once this returns, the caller may donate or overwrite all that it passed."""
-        began, step = time.time(), int(step)
+        """Starts a save, if one is due. Once this returns, the caller may donate or overwrite all that it passed.
+
+        Args:
+            step: The step's number.
+            items: Orbax's older way to pass what is saved: a value, or a dict of them by item.
+            save_kwargs: Keywords for the handlers of `items`.
+            metrics: What `best_fn` is given. Its single numbers are also recorded with the step.
+            force: Saves even if no save is due.
+            args: What to save, such as `ocp.args.StandardSave(state)` or a `Composite`.
+            custom_metadata: JSON that is stored with the step.
+
+        Returns:
+            Whether the step is being saved. It is not if another job has saved it or a later step meanwhile.
+
+        Raises:
+            StepExists: `force` was given for a step that is not later than the newest.
+            CheckpointError: As for `Keeper.save`.
+
+        Example::
+
+            manager.save(step, args=ocp.args.StandardSave(state), metrics={"loss": loss})
+        """
+        called_at, step = time.time(), int(step)
         if items is None and args is None:
             raise ValueError("Must provide `args` for `save`.")
-        if self._handlers.single is None:
-            self._handlers.single = not isinstance(args, ocp.args.Composite)
+        self._handlers.infer_single(not isinstance(args, ocp.args.Composite))
         calls = self._handlers.calls(items, save_kwargs, args, saving=True)
         if self._options.read_only or not (force or self.should_save(step)):
             return False
+        self._declined_step = None
+        keeper = self._open()
+        # A requeued job's predecessor may have committed a later step. That stays, and training catches up with it.
+        if step > self._last_expected_step and self._is_too_old(step):
+            return False
         self._require_later(step)
-        keeper, metrics = self._open(), plain_metrics(metrics)
-        recorded = flatten_metrics(metrics)[0] if isinstance(metrics, Mapping) else {}
-        info = Info(step, datetime.now(UTC), recorded | self._retention.scores(metrics), lambda: metrics)
-        written = self._written_metrics(calls.pop(METRICS_ITEM).args.item if METRICS_ITEM in calls else None, metrics)
-        state = Items(
-            **{
-                name: as_item(name, calls[name], self._cluster, bool(self._store.local_path("")))
-                for name in sorted(calls)
-            }
-        )
+        preempted = self._preempted_step == step
+        if preempted and not self._catches_signals:
+            keeper.note_preemption(step, signal.SIGTERM)
+
+        info = self._retention.describe_save(step, metrics)
+        metrics_item = calls.pop(METRICS_ITEM).args.item if METRICS_ITEM in calls else None
+        state = as_items(calls, keeper.cluster, shared_disk=bool(self._store.local_path("")))
         if self._retention.pin_rules:
             self.wait_until_finished()
-            self._cluster.on_primary("pins", lambda: takeover.update_pins(self._steps, self._retention, info))
-        numbers = {name: float("nan") if value is None else value for name, value in info.recorded.items()}
-        previous = self._handle.step if self._handle else -1
+            keeper.update_rule_pins(info)
         try:
             with like_orbax():
                 self._handle = keeper.save(
-                    step, state, metrics=numbers, custom_metadata=custom_metadata, orbax_metrics=written
+                    step,
+                    state,
+                    metrics={name: float("nan") if value is None else value for name, value in info.recorded.items()},
+                    custom_metadata=custom_metadata,
+                    orbax_metrics=self._retention.metrics_to_write(info, metrics_item),
                 )
         except BaseException:
-            self._steps.finished()
+            self._steps.save_awaited()
             raise
-        self._declined, times = None, (began, max(began, self._finished_at.pop(previous, began)), time.time())
-        self._steps.started(info, self._handle)
-        if blocking := self._handlers.blocking or not self._options.enable_async_checkpointing:
+        self._last_expected_step = step
+        self._steps.save_started(info, self._handle)
+
+        blocking = self._handlers.blocking or not self._options.enable_async_checkpointing
+        began_at = called_at if self._handle.done() else max(called_at, self._last_commit_time)
+        times = called_at, began_at, time.time()
+        if blocking:
             self.wait_until_finished()
-        self._logger.log_entry(save_entry(step, str(self.directory), times, blocking, self._preempted_at == step))
+        self._logger.log_entry(save_entry(step, str(self.directory), times, blocking, preempted))
         return True
 
     def restore(
@@ -191,67 +261,119 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         directory: Location | None = None,
         args: Any = None,
     ) -> Any:
-        """None is the latest step. A damaged step raises: the caller may already have asked which step that is."""
-        began = time.time()
+        """Restores one step, after waiting for the save in flight.
+
+        Args:
+            step: A step's number, or None for the newest intact step. Damaged steps that None passes over are no
+                longer reported, and are set aside when this manager becomes the writer.
+            items: Orbax's older way to pass targets: one, or a dict of them by item.
+            restore_kwargs: Keywords for the handlers of `items`.
+            directory: Another run's folder, to read from instead.
+            args: What to restore, such as `ocp.args.StandardRestore(target)`. Without it, every item.
+
+        Returns:
+            The item, or a `Composite` of several.
+
+        Raises:
+            NoCheckpoint: There is no such step. It is also a `FileNotFoundError`.
+            KeyError: The step has no such item.
+            StateMismatch: The target does not match what was saved. It is also a `ValueError`.
+            DamagedCheckpoint: The step that was named is damaged, or with None, every step is.
+
+        Example::
+
+            state = manager.restore(None, args=ocp.args.StandardRestore(state))
+            first_step = manager.latest_step() + 1
+        """
+        called_at = time.time()
         self.wait_until_finished()
         steps = self._steps if directory is None else Steps(open_store(directory), self._settings.step_name)
-        preflight = Preflight(steps.store, self._settings)
-
-        def read(number: int) -> Any:
-            return restore_step(steps, number, self._handlers, preflight, items, restore_kwargs, args)
-
-        step, restored = read_latest(steps, read) if step is None else (int(step), read(int(step)))
-        self._logger.log_entry(restore_entry(step, str(directory or self.directory), began))
+        read = functools.partial(
+            reading.restore_items,
+            handlers=self._handlers,
+            preflight=Preflight(steps.store, self._settings),
+            items=items,
+            keywords=restore_kwargs,
+            args=args,
+        )
+        if step is None:
+            all_read = self._options.multiprocessing_options.active_processes is None
+            cluster = join_cluster(self._settings.host_timeout) if all_read else Cluster()
+            step, restored = reading.read_latest(steps, read, cluster)
+            if self._keeper and not self._keeper.closed:
+                self._keeper.set_aside_damaged()
+        else:
+            restored = reading.read_numbered(steps, int(step), read)
+        self._logger.log_entry(restore_entry(int(step), str(directory or self.directory), called_at))
         return restored
 
     def delete(self, step: int) -> None:
-        """Refuses a step that someone has pinned."""
+        """Deletes `step` now. A `read_only` manager only warns.
+
+        Raises:
+            NoCheckpoint: There is no such step. It is also a `FileNotFoundError`.
+            CheckpointError: Someone has pinned the step.
+        """
         if self._options.read_only:
             log.warning("Step %d of %s is not deleted: this manager is read_only.", step, self.directory)
             return
         if step not in self.all_steps():
             raise NoCheckpoint(f"Requested deleting a non-existent step: {step}.")
-        keeper = self.keeper
+        keeper = self._open()
         self.wait_until_finished()
-        self._cluster.on_primary("own", lambda: takeover.make_deletable(self._steps, int(step)))
+        self.reload()
+        keeper.make_deletable(int(step))
         with like_orbax():
             keeper.delete(int(step))
 
     def metadata(self, step: int | None = None) -> Any:
+        """Returns Orbax's `StepMetadata` for `step`, or without one the run's `RootMetadata`.
+
+        Raises:
+            NoCheckpoint: There is no such step.
+            DamagedCheckpoint: The step's metadata is damaged.
+        """
         if step is None:
             return metadata_files.read_root(self._store, self._root_metadata or {})
         self.wait_until_finished()
-        return describe_step(self._steps, int(step), self._handlers)
+        describe = functools.partial(reading.describe_step, handlers=self._handlers)
+        return reading.read_numbered(self._steps, int(step), describe)
 
     def item_metadata(self, step: int) -> Any:
+        """Returns the shapes, dtypes and shardings in `step`, for its item or as a `Composite`. See `metadata`."""
         if step is None:
             raise ValueError("`step` must be provided: `item_metadata` only exists at the checkpoint step level.")
         return self.metadata(step).item_metadata
 
     def metrics(self, step: int) -> Any:
+        """Returns the metrics that were written with `step` for `best_fn` to rank, or None."""
         if self._handle and self._handle.step == step:
             self.wait_until_finished()
         return read_metrics(self._store, self._steps.folder(int(step)))
 
     def is_saving_in_progress(self) -> bool:
+        """Returns whether a save is still being written."""
         return self._handle is not None and not self._handle.done()
 
     def check_for_errors(self) -> None:
+        """Raises the error of a save that has failed, once. It does not wait for a save in flight."""
         if self._handle and self._handle.unseen_error:
             self.wait_until_finished()
 
     def wait_until_finished(self) -> None:
+        """Waits until the save in flight is durable and pruned steps are deleted. Raises if that save failed."""
         try:
             if self._keeper and not self._keeper.closed:
                 self._keeper.wait()
         finally:
-            self._steps.finished()
+            self._steps.save_awaited()
 
     def cancel(self) -> None:
-        """A save cannot be called back. Like Orbax when it is too late for that, this waits for it."""
+        """Waits for the save in flight, which cannot be cancelled. Orbax does so too when it is too late."""
         self.wait_until_finished()
 
     def close(self) -> None:
+        """Waits for the save in flight, and releases the run and the signal handlers. Raises if that save failed."""
         try:
             self.wait_until_finished()
         finally:
@@ -265,55 +387,54 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _open(self) -> Keeper:
+    def _open(self) -> ManagerKeeper:
+        """Becomes the run's writer, unless it is already."""
         if self._keeper is None or self._keeper.closed:
-            lifetime.close_previous(self._store.url)  # its save in flight must count as a step
-            takeover.require_one_series(self._steps)
-            keeper = Keeper(self._store.url, **self._given)
-            try:
-                self._cluster = join_cluster(self._settings.host_timeout)
-                self._cluster.on_primary("take over", lambda: takeover.take_over(self._steps, self._retention))
-            except BaseException:
-                keeper.close()
-                raise
-            self._keeper = keeper
-            self._steps.finished()
+            settings = self._keeper_settings | {"on_save": self._after_commit}
+            self._keeper = ManagerKeeper(self._steps, self._retention, settings)
+            self._steps.save_awaited()
             self.reload()
         return self._keeper
 
     def _poll(self, step: int) -> bool:
-        """Notes a preemption. Returns whether the Keeper has a reason of its own to save."""
+        """Looks for a preemption. Returns whether the Keeper has a reason of its own to save."""
         due = preempted = False
         if not self._options.read_only and (self._catches_signals or self._settings.save_every):
-            due = self._open().is_due(step, catch_signals=self._catches_signals)
-            preempted = due and self._open().preempted
+            keeper = self._open()
+            due = keeper.is_due(step, catch_signals=self._catches_signals)
+            preempted = due and keeper.preempted
         if preempted or (not self._catches_signals and ocp.utils.reached_preemption(step)):
-            self._preempted_at = step
+            self._preempted_step = step
         return due
 
+    def _is_too_old(self, step: int) -> bool:
+        """Whether the run has this step or a later one. Warns the first time that it has a later one."""
+        latest = self.latest_step()
+        if latest is None or step > latest:
+            return False
+        if step < latest and not self._warned_of_skip:
+            self._warned_of_skip = True
+            log.warning("Step %d is not saved, because %s already has step %d.", step, self.directory, latest)
+        return True
+
     def _require_later(self, step: int) -> None:
-        if (latest := self.latest_step()) is None or step > latest:
+        latest = self.latest_step()
+        if latest is None or step > latest:
             return
-        self.wait_until_finished()  # that save may yet fail
+        self.wait_until_finished()  # the save of that step may yet fail
         if step in self.all_steps():
             raise StepExists(f"Checkpoint for step {step} already exists.")
-        if (latest := self.latest_step()) is not None and step < latest:
+        latest = self.latest_step()
+        if latest is not None and step < latest:
             raise StepExists(
                 f"ckptkeeper cannot honour force=True for step {step}: {self.directory} already has step {latest}. "
                 "Call manager.keeper.rewind(step) to set the later steps aside, or save into another folder."
             )
 
-    def _written_metrics(self, item: Any, metrics: Any) -> Any:
-        """Orbax writes them only where something ranks by them."""
-        ranks = self._options.best_fn or self._retention.reads_metrics
-        if ranks and metrics is not None and not self._options.prevent_write_metrics:
-            item = metrics
-        return {} if item is None else json.loads(json.dumps(item))
-
-    def _announce(self, report: SaveReport) -> None:
-        self._finished_at[report.step] = time.time()
-        finalized = self._options.async_options and self._options.async_options.post_finalization_callback
-        if finalized and self._cluster.is_primary:
-            finalized()
+    def _after_commit(self, report: SaveReport) -> None:
+        self._last_commit_time = time.time()
+        callback = self._options.async_options and self._options.async_options.post_finalization_callback
+        if callback and not jax.process_index():
+            callback()
         if self._on_save:
             self._on_save(report)

@@ -21,7 +21,7 @@ _OLDER_ROOT_FILE = "metadata/metadata"
 
 
 def write_root(store: Store, custom: Mapping[str, Any]) -> None:
-    """The first one stays."""
+    """Stores the run's metadata, unless it has some already."""
     if not store.exists(_ROOT_FILE):
         store.replace(_ROOT_FILE, json.dumps({"custom_metadata": dict(custom)}).encode(), None)
 
@@ -35,7 +35,7 @@ def read_root(store: Store, default: Mapping[str, Any]) -> Any:
 
 
 def read_step(checkpoint: Checkpoint) -> Any:
-    """Without the items' metadata."""
+    """Orbax's `StepMetadata`, without that of the items."""
     key = join(checkpoint.folder, STEP_METADATA)
     stored = read_orbax_json(checkpoint.store, key) if checkpoint.store.exists(key) else {}
     names = {field.name for field in dataclasses.fields(ocp.metadata.StepMetadata)} - {"performance_metrics"}

@@ -7,7 +7,7 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
-from ckptkeeper.orbax.steps import Info, Steps
+from ckptkeeper.orbax.steps import StepInfo, Steps
 
 _HONOURED = {
     *("max_to_keep", "keep_period", "keep_time_interval", "should_keep_fn", "preservation_policy"),
@@ -35,7 +35,10 @@ _REMEDIES = {
 
 
 def refuse_unsupported(options: Any, prefix: str = "") -> None:
-    """An option that a later Orbax adds is refused too, once it is set: it may change what is saved or deleted."""
+    """Raises for an option that is set and cannot be honoured.
+
+    That includes any option that a later Orbax adds, since it may change what is saved or deleted.
+    """
     defaults = type(options)()
     for field in dataclasses.fields(options):
         name, value = prefix + field.name, getattr(options, field.name)
@@ -62,8 +65,9 @@ def step_name(options: Any) -> str:
 
 
 def wants_save(options: Any, step: int, saved: Steps, in_flight: int | None, preempted: bool) -> bool:
-    """Orbax's verdict on a step that is later than all of `saved`."""
-    if policy := options.save_decision_policy:
+    """Whether Orbax would save a step that is later than all of `saved`."""
+    policy = options.save_decision_policy
+    if policy:
         context = SimpleNamespace(  # Orbax's own class has other fields in each version
             is_saving_in_progress=in_flight is not None
             and getattr(options, "enable_should_save_is_saving_in_progress_check", True),
@@ -72,7 +76,7 @@ def wants_save(options: Any, step: int, saved: Steps, in_flight: int | None, pre
             multiprocessing_options=options.multiprocessing_options,
             cancel_in_progress_save=lambda: None,
         )
-        return bool(policy.should_save(Info(step, datetime.now(UTC)), saved.infos, context=context))
+        return bool(policy.should_save(StepInfo(step, datetime.now(UTC)), saved.infos, context=context))
     if options.should_save_fn:
         return bool(options.should_save_fn(step, saved.latest)) or preempted
     every = options.save_interval_steps

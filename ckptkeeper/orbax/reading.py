@@ -1,79 +1,107 @@
 """A manager's reads. They need no Keeper, so an evaluator never stands in a trainer's way."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import logging
+import shlex
+from collections.abc import Callable
 from typing import Any
 
 import orbax.checkpoint as ocp
 
+from ckptkeeper.config.settings import Settings
 from ckptkeeper.errors import DamagedCheckpoint, NoCheckpoint
 from ckptkeeper.format.contents import DEFAULT_ITEM
 from ckptkeeper.format.orbax_files import HANDLERS, METRICS_FILE, METRICS_ITEM
 from ckptkeeper.format.reading import Checkpoint
+from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.orbax import metadata
 from ckptkeeper.orbax.errors import like_orbax
 from ckptkeeper.orbax.handlers import Handlers
 from ckptkeeper.orbax.restoring import restore_item, stored_leaves
 from ckptkeeper.orbax.steps import Steps, read_metrics
-from ckptkeeper.run.opening import open_step
-from ckptkeeper.run.run import describe_steps
+from ckptkeeper.run.opening import read_step
+from ckptkeeper.run.step import Step
 from ckptkeeper.storage import join
 
+log = logging.getLogger("ckptkeeper")
 
-def restore_step(
-    steps: Steps, step: int, handlers: Handlers, preflight: Preflight, items: Any, keywords: Any, args: Any
+
+def read_latest(steps: Steps, read: Callable[[Checkpoint], Any], cluster: Cluster) -> tuple[int, Any]:
+    """Calls `read` on the newest intact step. Returns that step's number, and the result."""
+    latest = steps.latest
+
+    def may_be_read(step: Step) -> bool:
+        if latest is None or not steps.is_named(step) or steps.is_passed_over(step):
+            return False
+        # The caller may have been told `latest` already, so a newer step is taken only if that one has been pruned.
+        return step.step <= latest or not steps.run.listing(fresh=False).find(latest)
+
+    with like_orbax():
+        if cluster.on_primary("latest", lambda: latest) is None:
+            raise NoCheckpoint(f"No steps found in {steps.store.url}.")
+        found = read_step(steps.run, None, read, fall_back=True, among=may_be_read, cluster=cluster)
+    if found.damaged:
+        log.warning(
+            "Fell back to step %d, which is now this manager's latest_step(). The damaged steps %s are set aside, "
+            "not deleted, once it saves.",
+            found.step.step,
+            [step.step for step in found.damaged],
+        )
+    steps.restored_latest(found.step, found.damaged)
+    return found.step.step, found.value
+
+
+def read_numbered(steps: Steps, number: int, read: Callable[[Checkpoint], Any]) -> Any:
+    """Calls `read` on one step, and returns the result."""
+    try:
+        with like_orbax():
+            return read_step(steps.run, number, read, among=steps.is_named).value
+    except DamagedCheckpoint as error:
+        raise DamagedCheckpoint(f"{error}\n{_remedy(steps, number)}").with_traceback(error.__traceback__) from None
+
+
+def restore_items(
+    checkpoint: Checkpoint, handlers: Handlers, preflight: Preflight, items: Any, keywords: Any, args: Any
 ) -> Any:
-    with _opened(steps, step, handlers) as checkpoint:
-        calls, names = handlers.calls(items, keywords, args, saving=False), _item_names(checkpoint)
-        if not calls:
-            wanted = [DEFAULT_ITEM] if handlers.single else names
-            calls = {name: handlers.default_restore(name, _stored_handler(checkpoint, name)) for name in wanted}
-        if missing := sorted(calls.keys() - names):
-            raise KeyError(f'Item "{missing[0]}" was not found in {checkpoint.path}. Available items: {names}')
-        restored = {name: restore_item(checkpoint, name, calls[name], preflight) for name in sorted(calls)}
+    """What `CheckpointManager.restore` returns."""
+    names = _item_names(checkpoint)
+    handlers.infer_single(DEFAULT_ITEM in names)
+    calls = handlers.calls(items, keywords, args, saving=False)
+    if not calls:
+        wanted = [DEFAULT_ITEM] if handlers.single else names
+        calls = {name: handlers.default_restore(name, _stored_handler(checkpoint, name)) for name in wanted}
+    missing = sorted(calls.keys() - names)
+    if missing:
+        raise KeyError(f'Item "{missing[0]}" was not found in {checkpoint.path}. Available items: {names}')
+    restored = {name: restore_item(checkpoint, name, calls[name], preflight) for name in sorted(calls)}
     return _as_returned(restored, handlers)
 
 
-def read_latest(steps: Steps, read: Callable[[int], Any]) -> tuple[int, Any]:
-    """A trainer in another process may have pruned the step that was the latest when it was listed."""
-    tried = None
-    with like_orbax():
-        while steps.infos and steps.infos[-1].step != tried:
-            tried = steps.infos[-1].step
-            with suppress(NoCheckpoint):
-                return tried, read(tried)
-            steps.forget()
-        raise NoCheckpoint(f"No steps found in {steps.store.url}.")
-
-
-def describe_step(steps: Steps, step: int, handlers: Handlers) -> Any:
-    with _opened(steps, step, handlers) as checkpoint:
-        found = metadata.read_step(checkpoint)
-        items = {name: metadata.read_item(checkpoint, name, handlers.known(name)) for name in _item_names(checkpoint)}
-        found.item_metadata = _as_returned(items, handlers)
-        found.metrics = read_metrics(steps.store, checkpoint.folder) or found.metrics
+def describe_step(checkpoint: Checkpoint, handlers: Handlers) -> Any:
+    """What `CheckpointManager.metadata` returns for a step."""
+    names = _item_names(checkpoint)
+    handlers.infer_single(DEFAULT_ITEM in names)
+    found = metadata.read_step(checkpoint)
+    items = {name: metadata.read_item(checkpoint, name, handlers.known(name)) for name in names}
+    found.item_metadata = _as_returned(items, handlers)
+    found.metrics = read_metrics(checkpoint.store, checkpoint.folder) or found.metrics
     return found
 
 
-@contextmanager
-def _opened(steps: Steps, step: int, handlers: Handlers) -> Iterator[Checkpoint]:
-    def require_present() -> None:
-        listed = steps.run.listing(fresh=False).steps
-        if not any(one.folder == steps.folder(step) for one in listed):
-            raise NoCheckpoint(f"{steps.store.url} has no step {step}. {describe_steps(listed)}") from None
-
-    with like_orbax(), steps.run.reading(step):
-        require_present()
-        try:
-            checkpoint = open_step(steps.store, steps.folder(step))
-            if handlers.single is None:
-                handlers.single = DEFAULT_ITEM in checkpoint.items
-            yield checkpoint
-        except DamagedCheckpoint as error:
-            require_present()  # it may have been pruned meanwhile
-            error.add_note(f"To go on from an older step N, call manager.keeper.rewind(N). Step {step} is set aside.")
-            raise
+def _remedy(steps: Steps, damaged: int) -> str:
+    """How to go on when the step that the caller named is damaged."""
+    others = [step.step for step in steps.stored() if step.resumable and step.step != damaged]
+    if not others:
+        return "The run has no other whole step. Copy in a good one, or train in another folder."
+    if others[-1] > damaged:
+        return f"Restore another step. The newest is {others[-1]}."
+    setting = "" if steps.step_name == Settings.step_name else f', step_name="{steps.step_name}"'
+    url = steps.store.url.replace("\\", "\\\\").replace('"', '\\"')
+    code = f'import ckptkeeper; ckptkeeper.Keeper("{url}"{setting}).rewind({others[-1]})'
+    return (
+        f"restore(None) falls back to an older step by itself. To set step {damaged} aside and go on from step "
+        f"{others[-1]}, call manager.keeper.rewind({others[-1]}), or run:\n  python -c {shlex.quote(code)}"
+    )
 
 
 def _stored_handler(checkpoint: Checkpoint, name: str) -> str | None:
@@ -85,7 +113,7 @@ def _stored_handler(checkpoint: Checkpoint, name: str) -> str | None:
 
 def _item_names(checkpoint: Checkpoint) -> list[str]:
     has_metrics = checkpoint.store.exists(join(checkpoint.folder, METRICS_FILE))
-    return [*checkpoint.items, *[METRICS_ITEM] * has_metrics]
+    return [*checkpoint.items, METRICS_ITEM] if has_metrics else list(checkpoint.items)
 
 
 def _as_returned(items: dict[str, Any], handlers: Handlers) -> Any:

@@ -1,4 +1,4 @@
-"""Orbax's restore arguments, as targets for our engine. What only Orbax can do goes to the item's own handler."""
+"""Orbax's restore arguments, as targets for our own restore. What only Orbax can do goes to the item's own handler."""
 
 import functools
 import json
@@ -25,7 +25,7 @@ from ckptkeeper.restoring.targets import Slot, Target
 _SCALARS = (bool, int, float, complex, np.generic)
 
 
-class _Wish(NamedTuple):
+class _LeafRequest(NamedTuple):
     """What the caller asks of one leaf. None is as it was saved."""
 
     kind: type | None = None
@@ -36,7 +36,7 @@ class _Wish(NamedTuple):
 
 
 class _NeedsOrbax(Exception):
-    pass
+    """The arguments ask for something that only the item's own handler can do."""
 
 
 def restore_item(checkpoint: Checkpoint, name: str, call: Call, preflight: Preflight) -> Any:
@@ -50,7 +50,7 @@ def restore_item(checkpoint: Checkpoint, name: str, call: Call, preflight: Prefl
 
 
 def stored_leaves(checkpoint: Checkpoint, name: str) -> list[Leaf] | None:
-    """None unless the item is a tree that our engine can read."""
+    """None unless the item is a tree that we can read ourselves."""
     try:
         item = checkpoint.items.get(name)
     except StateMismatch:  # it has leaves of a custom type
@@ -59,43 +59,47 @@ def stored_leaves(checkpoint: Checkpoint, name: str) -> list[Leaf] | None:
 
 
 def _plan(checkpoint: Checkpoint, name: str, call: Call, preflight: Preflight) -> Callable[[], Any]:
+    """Returns a function that restores the item, or raises `_NeedsOrbax` before anything is read."""
     args = call.args
-    if type(call.handler) not in TREE_HANDLERS or (leaves := stored_leaves(checkpoint, name)) is None:
+    leaves = stored_leaves(checkpoint, name) if type(call.handler) in TREE_HANDLERS else None
+    if leaves is None:
         raise _NeedsOrbax
     transforms = getattr(args, "transforms", None)
     omits = transforms == {} and args.transforms_default_to_original  # the older spelling of partial_restore
-    if (transforms is not None and not omits) or any(
-        getattr(args, x, None) for x in ("legacy_transform_fn", "support_layout")
-    ):
+    has_transforms = (transforms is not None and not omits) or getattr(args, "legacy_transform_fn", None)
+    if has_transforms or getattr(args, "support_layout", None):
         raise _NeedsOrbax
     partial = omits or getattr(args, "partial_restore", False)
 
     stored = {leaf.path: leaf for leaf in leaves if leaf.kind not in EMPTY_KINDS}
     nodes, treedef = tree.flatten(_structure(leaves) if args.item is None else args.item)
     if isinstance(args, ocp.args.StandardRestore):
-        wishes = {node.path: _from_target(node.value, args.strict) for node in nodes}
+        requests = {node.path: _from_target(node.value, args.strict) for node in nodes}
     else:
         given = tree.flatten(args.restore_args)[0]
-        wishes = {node.path: _from_args(node.value) for node in given if isinstance(node.value, ocp.RestoreArgs)}
-        if not partial and (stray := sorted(wishes.keys() - {node.path for node in nodes})):
+        requests = {node.path: _from_args(node.value) for node in given if isinstance(node.value, ocp.RestoreArgs)}
+        stray = sorted(requests.keys() - {node.path for node in nodes})
+        if stray and not partial:
             raise StateMismatch(f"restore_args has {label(name, stray[0])}, which is no part of the state.")
-    is_here = functools.cache(lambda saved: shardings.recreate(json.loads(saved)) is not None)
+    has_devices = functools.cache(lambda saved: shardings.recreate(json.loads(saved)) is not None)
 
     def slot(node: tree.Node) -> Any:
         if node.value is ... or tree.empty_kind(node.value):
             return node.value
-        if (leaf := stored.get(node.path)) is None:
+        leaf = stored.get(node.path)
+        if leaf is None:
             return Slot(node.path, "abstract", lambda: node.value)
-        wish = wishes.get(node.path, _Wish())
-        spare = getattr(args, "fallback_sharding", None) or getattr(node.value, "sharding", None)
-        if wish.sharding is None and shardings.is_concrete(spare) and leaf.kind == "jax":
-            wish = wish if is_here(json.dumps(leaf.sharding)) else wish._replace(sharding=spare)
-        return _slot(leaf, wish)
+        request = requests.get(node.path, _LeafRequest())
+        fallback = getattr(args, "fallback_sharding", None) or getattr(node.value, "sharding", None)
+        if request.sharding is None and shardings.is_concrete(fallback) and leaf.kind == "jax":
+            request = request if has_devices(json.dumps(leaf.sharding)) else request._replace(sharding=fallback)
+        return _slot(leaf, request)
 
-    def finish(node: tree.Node) -> Any:
+    def as_requested_type(node: tree.Node) -> Any:
+        """Orbax returns scalars as Python numbers."""
         if node.path not in stored or not isinstance(node.value, np.ndarray | np.generic):
             return node.value
-        kind = wishes.get(node.path, _Wish()).kind
+        kind = requests.get(node.path, _LeafRequest()).kind
         if kind and issubclass(kind, _SCALARS):
             return node.value.item() if issubclass(kind, np.generic) else kind(node.value.item())
         return node.value.item() if isinstance(node.value, np.generic) else node.value
@@ -105,7 +109,7 @@ def _plan(checkpoint: Checkpoint, name: str, call: Call, preflight: Preflight) -
 
     def read() -> Any:
         restored, _ = tree.flatten(restore(checkpoint, target, options, preflight, item=name))
-        return treedef.unflatten(map(finish, restored))
+        return treedef.unflatten(map(as_requested_type, restored))
 
     return read
 
@@ -116,23 +120,23 @@ def _structure(leaves: list[Leaf]) -> Any:
     return tree.rebuild((x, tree.EMPTY_TYPES[x.kind]() if x.kind in EMPTY_KINDS else object()) for x in named)
 
 
-def _from_target(value: Any, strict: bool) -> _Wish:
+def _from_target(value: Any, strict: bool) -> _LeafRequest:
     if isinstance(value, (*_SCALARS, str)):
-        return _Wish(type(value))
+        return _LeafRequest(type(value))
     if not hasattr(value, "shape"):
-        return _Wish()
+        return _LeafRequest()
     sharding = _sharding(getattr(value, "sharding", None))
     kind = jax.Array if sharding else np.ndarray if isinstance(value, np.ndarray) else None
-    return _Wish(kind, value.dtype, tuple(value.shape), sharding, strict)
+    return _LeafRequest(kind, value.dtype, tuple(value.shape), sharding, strict)
 
 
-def _from_args(args: Any) -> _Wish:
+def _from_args(args: Any) -> _LeafRequest:
     if not isinstance(args, ocp.ArrayRestoreArgs):
-        return _Wish(args.restore_type, args.dtype)
+        return _LeafRequest(args.restore_type, args.dtype)
     sharding = args.sharding
     if sharding is None and args.mesh is not None and args.mesh_axes is not None:
         sharding = jax.sharding.NamedSharding(args.mesh, args.mesh_axes)
-    return _Wish(args.restore_type, args.dtype, args.global_shape, _sharding(sharding), args.strict)
+    return _LeafRequest(args.restore_type, args.dtype, args.global_shape, _sharding(sharding), args.strict)
 
 
 def _sharding(given: Any) -> jax.sharding.Sharding | None:
@@ -143,21 +147,21 @@ def _sharding(given: Any) -> jax.sharding.Sharding | None:
     return given if shardings.is_concrete(given) else None
 
 
-def _slot(leaf: Leaf, wish: _Wish) -> Slot:
+def _slot(leaf: Leaf, request: _LeafRequest) -> Slot:
     kind: Any
-    if wish.kind is None:
+    if request.kind is None:
         kind = "text" if leaf.kind == "text" else "abstract"
-    elif wish.kind is jax.Array:
+    elif request.kind is jax.Array:
         kind = "jax"
-    elif isinstance(wish.kind, type) and issubclass(wish.kind, (np.ndarray, *_SCALARS, str)):
-        kind = "text" if issubclass(wish.kind, str) else "numpy"
+    elif isinstance(request.kind, type) and issubclass(request.kind, (np.ndarray, *_SCALARS, str)):
+        kind = "text" if issubclass(request.kind, str) else "numpy"
     else:
         raise _NeedsOrbax
-    dtype, shape = wish.dtype, leaf.shape if wish.shape is None else tuple(wish.shape)
+    dtype, shape = request.dtype, leaf.shape if request.shape is None else tuple(request.shape)
     if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
-        shape = leaf.shape[:-1] if wish.shape is None else shape
+        shape = leaf.shape[:-1] if request.shape is None else shape
     elif leaf.key_impl:  # Orbax describes a key by its data, and still returns a key
         dtype, shape = None, leaf.shape
-    elif shape != leaf.shape and not wish.strict:  # to be padded or cut
+    elif shape != leaf.shape and not request.strict:  # to be padded or cut
         raise _NeedsOrbax
-    return Slot(leaf.path, kind, lambda: None, shape, dtype, None if kind == "numpy" else wish.sharding)
+    return Slot(leaf.path, kind, lambda: None, shape, dtype, None if kind == "numpy" else request.sharding)

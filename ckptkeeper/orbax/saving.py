@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from ckptkeeper.arrays import tree
-from ckptkeeper.arrays.items import Files, Json, Tree
+from ckptkeeper.arrays.items import Files, Items, Json, Tree
 from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.orbax.handlers import TREE_HANDLERS, Call, type_name
 
@@ -22,16 +23,23 @@ _PLAIN_LEAVES = (jax.Array, np.ndarray, np.number, np.bool_, int, float, complex
 _NEED_ONE_FOLDER = (*TREE_HANDLERS, ocp.ArrayCheckpointHandler, ocp.JaxRandomKeyCheckpointHandler)
 
 
-def as_item(name: str, call: Call, cluster: Cluster, shared_disk: bool) -> Tree | Json | Files:
+def as_items(calls: Mapping[str, Call], cluster: Cluster, shared_disk: bool) -> Items:
+    return Items(**{name: _as_item(name, calls[name], cluster, shared_disk) for name in sorted(calls)})
+
+
+def _as_item(name: str, call: Call, cluster: Cluster, shared_disk: bool) -> Tree | Json | Files:
+    """A tree or JSON where we can store the item ourselves, and otherwise the files that its handler writes."""
     handler, args = call.handler, call.args
     if type(handler) in TREE_HANDLERS:
         nodes, _ = tree.flatten(args.item)
-        odd = [node for node in nodes if not isinstance(node.value, _PLAIN_LEAVES) and not tree.empty_kind(node.value)]
-        if nodes[0].path and not odd:
+        custom_leaves = [
+            node for node in nodes if not isinstance(node.value, _PLAIN_LEAVES) and not tree.empty_kind(node.value)
+        ]
+        if nodes[0].path and not custom_leaves:  # a bare leaf has no path
             custom = json.loads(json.dumps(getattr(args, "custom_metadata", None)))
             return Tree(_cast(args.item, args.save_args), type_name(handler), custom)
-        if odd:
-            _warn_once(name, type(odd[0].value).__name__)
+        if custom_leaves:
+            _warn_once(name, type(custom_leaves[0].value).__name__)
     elif type(handler) is ocp.JsonCheckpointHandler and vars(handler) == vars(ocp.JsonCheckpointHandler()):
         return Json(args.item)
     if cluster.processes > 1 and not shared_disk and isinstance(handler, _NEED_ONE_FOLDER):
@@ -43,7 +51,7 @@ def as_item(name: str, call: Call, cluster: Cluster, shared_disk: bool) -> Tree 
 
 
 def _write(call: Call, cluster: Cluster, shared_disk: bool, scratch: Path) -> None:
-    """Handlers expect the processes to share one folder, which the primary's scratch folder is, except for buckets."""
+    """Runs an item's handler. Handlers expect the processes to share one folder: on a disk, the primary's."""
     folder = epath.Path(cluster.on_primary("folder", lambda: str(scratch)) if shared_disk else scratch)
 
     def save() -> None:
@@ -57,11 +65,9 @@ def _write(call: Call, cluster: Cluster, shared_disk: bool, scratch: Path) -> No
 
 
 def _cast(state: Any, save_args: Any) -> Any:
-    dtypes = {
-        node.path: dtype
-        for node in tree.flatten(save_args)[0]
-        if (dtype := getattr(node.value, "dtype", None)) is not None
-    }
+    """Applies the dtypes in a tree of Orbax's `SaveArgs`."""
+    given = tree.flatten(save_args)[0]
+    dtypes = {node.path: node.value.dtype for node in given if getattr(node.value, "dtype", None) is not None}
     if not dtypes:
         return state
 

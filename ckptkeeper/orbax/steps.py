@@ -2,20 +2,23 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
+from ckptkeeper.errors import DamagedCheckpoint
 from ckptkeeper.format.orbax_files import METRICS_FILE
 from ckptkeeper.format.reading import read_orbax_json
-from ckptkeeper.run.retention import Step
+from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.run import Run
+from ckptkeeper.run.step import Step
 from ckptkeeper.saving.reports import SaveHandle
 from ckptkeeper.storage import Store, join
 
 
 @dataclass
-class Info:
+class StepInfo:
     """A step as Orbax's policies expect it."""
 
     step: int
@@ -26,71 +29,109 @@ class Info:
 
     @functools.cached_property
     def metrics(self) -> Any:
-        """As they were passed to `save`."""
+        """The metrics as they were passed to `save`."""
         return self.read_metrics()
 
 
+class _Save(NamedTuple):
+    info: StepInfo
+    handle: SaveHandle
+
+
 class Steps:
-    def __init__(self, store: Store, name: str) -> None:
-        self.store, self.run, self.folder = store, Run(store), name.format
-        self._pending: tuple[Info, SaveHandle] | None = None
+    """A cached list of steps. It only reads the run: changes go through the manager's Keeper."""
+
+    def __init__(self, store: Store, step_name: str) -> None:
+        self.store, self.run, self.step_name = store, Run(store), step_name
+        self.passed_over: list[Step] = []
+        """The damaged steps that a restore fell back from. They are not reported."""
+        self.keeper_is_shared = False
+        """Whether the caller has the Keeper. It may then rewind or delete at any time."""
+        self._infos: list[StepInfo] | None = None
+        self._pending: _Save | None = None
         """The latest save, until it has been waited for."""
-        self._pruning = False
-        self._infos: list[Info] | None = None
-        self._last_save: SaveHandle | None = None
-        """Until it fails or the run is reloaded, it tells the latest step without a listing."""
-        self.keeper_is_lent = False
-        """The caller may then rewind or delete at any time, so a finished save tells nothing."""
+        self._latest_saved: int | None = None
+        """The latest step, while a save of our own tells it without a listing."""
+        self._prune_may_be_running = False
 
     @property
     def latest(self) -> int | None:
-        if self._infos is None and self._last_save:
-            return self._last_save.step
+        if self._infos is None and self._latest_saved is not None:
+            return self._latest_saved
         return self.infos[-1].step if self.infos else None
 
     @property
-    def infos(self) -> list[Info]:
+    def infos(self) -> list[StepInfo]:
         """Oldest first."""
         if self._infos is None:
-            self._list(fresh=not (self._pending and self._last_save))
-        return self._infos or []
+            self._infos = self._list()
+        return self._infos
 
     def forget(self) -> None:
-        self._infos, self._last_save, self._pruning = None, None, self._pending is not None
+        """Makes the next question list the run again."""
+        self._infos = self._latest_saved = None
+        self._prune_may_be_running = self._pending is not None
 
-    def started(self, info: Info, handle: SaveHandle) -> None:
-        self._pending, self._last_save, self._infos, self._pruning = (info, handle), handle, None, True
+    def forget_pins(self) -> None:
+        """Call when pins have changed. Between saves, the steps that were read before are not read again."""
+        self.run = Run(self.store)
 
-    def finished(self) -> None:
-        """Unless the save is still in flight."""
-        if self._pending and self._pending[1].done():
-            self._last_save = None if self._pending[1].failed or self.keeper_is_lent else self._last_save
+    def save_started(self, info: StepInfo, handle: SaveHandle) -> None:
+        self._pending = _Save(info, handle)
+        self._infos, self._latest_saved = None, info.step
+        self._prune_may_be_running = True
+
+    def save_awaited(self) -> None:
+        """Does nothing if the save is still in flight."""
+        if self._pending and self._pending.handle.done():
+            if self._pending.handle.failed or self.keeper_is_shared:
+                self._latest_saved = None
             self._pending = self._infos = None
 
+    def restored_latest(self, step: Step, damaged: list[Step]) -> None:
+        """Makes `step`, which a restore chose as the newest intact one, the latest."""
+        self.passed_over += damaged
+        if self.latest != step.step:
+            self.forget()
+            self._infos = [info for info in self.infos if info.step <= step.step]
+
     def stored(self) -> list[Step]:
-        """What is on disk now, under the names that this manager gives."""
+        """What is in the run now, under the names that this manager gives."""
         return [step for step in self.run.listing().steps if self.is_named(step)]
+
+    def stored_policy(self) -> Keep | None:
+        with suppress(DamagedCheckpoint):  # the Keeper replaces a damaged manifest
+            return self.run.policy()
+        return None
+
+    def folder(self, number: int) -> str:
+        return self.step_name.format(number)
 
     def is_named(self, step: Step) -> bool:
         return step.folder == self.folder(step.step)
 
-    def describe(self, step: Step) -> Info:
-        saved_at = datetime.fromtimestamp(step.saved_at, UTC)
-        return Info(step.step, saved_at, step.metrics, functools.partial(read_metrics, self.store, step.folder))
+    def is_passed_over(self, step: Step) -> bool:
+        return any((step.folder, step.saved_at) == (one.folder, one.saved_at) for one in self.passed_over)
 
-    def _list(self, fresh: bool) -> None:
+    def describe(self, step: Step) -> StepInfo:
+        saved_at = datetime.fromtimestamp(step.saved_at, UTC)
+        return StepInfo(step.step, saved_at, step.metrics, functools.partial(read_metrics, self.store, step.folder))
+
+    def _list(self) -> list[StepInfo]:
+        listing = self.run.listing(fresh=self._pending is None or self._latest_saved is None)
+        pending = None
         # A save that has failed counts until its error is raised, which all processes do at the same call.
-        counts = self._pending and (not self._pending[1].done() or self._pending[1].unseen_error)
-        listing, pending = self.run.listing(fresh=fresh), self._pending[0] if self._pending and counts else None
+        if self._pending and (not self._pending.handle.done() or self._pending.handle.unseen_error):
+            pending = self._pending.info
         if pending and not listing.find(pending.step):
             folder, time = self.folder(pending.step), pending.time.timestamp()
             listing.steps.append(Step(pending.step, folder, saved_at=time, metrics=pending.recorded, nan_leaves=0))
         steps = listing.steps
-        if self._pruning:  # the prune runs in the background, and perhaps in another process
-            verdicts = self.run.plan(listing, self.run.policy()).verdicts
+        if self._prune_may_be_running:  # in the background, and perhaps in another process
+            verdicts = self.run.plan(listing, self.stored_policy()).verdicts
             steps = [verdict.step for verdict in verdicts if verdict.action != "drop"]
-        named = filter(self.is_named, steps)
-        self._infos = [pending if pending and one.step == pending.step else self.describe(one) for one in named]
+        steps = [step for step in steps if self.is_named(step) and not self.is_passed_over(step)]
+        return [pending if pending and step.step == pending.step else self.describe(step) for step in steps]
 
 
 def read_metrics(store: Store, folder: str) -> Any:

@@ -243,8 +243,8 @@ def test_a_damaged_step_raises_and_says_how_to_go_on(run):
         save(manager, 1, 2)
     flip_bit(next(run.glob("2/default/w/c*")))
     with CheckpointManager(run) as manager:
-        with pytest.raises(ck.DamagedCheckpoint, match=r"manager\.keeper\.rewind"):
-            manager.restore(None)
+        with pytest.raises(ck.DamagedCheckpoint, match=r"manager\.keeper\.rewind\(1\)"):
+            manager.restore(2)
         manager.keeper.rewind(1)
         assert_same(manager.restore(None), state_at(1))
 
@@ -362,7 +362,7 @@ def test_settings_come_from_keywords_and_the_environment(run, monkeypatch):
         save(manager, *range(10, 22))
     assert finalized == [report.step for report in reports] == [10, 12, 16, 20]
     assert step_folders(run) == [10, 16, 20]
-    assert json.loads((run / "ckptkeeper.json").read_text())["policy"] == {"last": 2, "every": 10}
+    assert json.loads((run / "ckptkeeper.json").read_text())["policy"] == {"last": 2, "multiples_of": 10}
     with pytest.raises(ValueError, match="Did you mean 'host_budget'"):
         CheckpointManager(run, host_bugdet=0)
 
