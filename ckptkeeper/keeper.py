@@ -1,4 +1,4 @@
-"""The facade: it wires the parts together, and holds no algorithm."""
+"""The `Keeper`: a facade that wires the package's parts together, and holds no algorithm."""
 
 import logging
 import operator
@@ -45,9 +45,19 @@ log = logging.getLogger("ckptkeeper")
 
 
 class Keeper:
-    """The one writer of a run. It works with or without `with`.
+    """Saves, resumes and prunes the checkpoints of one training run, as that run's only writer.
 
-    On several hosts, every process opens it and makes the same calls.
+    It works with or without `with`, and is closed at exit. Call it from one thread. On several hosts, every process
+    opens it and makes the same calls.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder, Keeper(folder, keep=Keep(last=2), save_every=10) as keeper:
+    ...     state, done = keeper.resume({"w": 0.0})
+    ...     for step in range(done + 1, 31):
+    ...         handle = keeper.maybe_save(step, {"w": step / 2})
+    ...     keeper.wait()
+    ...     keeper.steps()
+    [20, 30]
 
     Args:
         directory: The run's folder, or a `gs://` or `s3://` URL.
@@ -64,6 +74,11 @@ class Keeper:
         lock_timeout: How long to wait for another writer to finish.
         host_timeout: How long to wait for the job's other processes.
         step_name: How step folders are named: "{}", "{:08}" or "checkpoint_{}".
+
+    Raises:
+        RunLocked: Another writer still has the run after `lock_timeout`.
+        NewerFormat: A later version of ckptkeeper wrote the run.
+        ValueError: A setting is invalid.
     """
 
     def __init__(
@@ -120,7 +135,22 @@ class Keeper:
 
     @classmethod
     def from_config(cls, file: str | os.PathLike[str], **overrides: Any) -> Self:
-        """Reads the settings, and `directory`, from a TOML file. Keywords override it."""
+        """Opens a Keeper with the settings, and the `directory`, in a TOML file.
+
+        Args:
+            file: The file's path.
+            **overrides: `directory`, or any setting. These win over the file.
+
+        Returns:
+            The open Keeper.
+
+        Raises:
+            ValueError: A setting is unknown or invalid, or no directory is named.
+
+        Example::
+
+            keeper = ck.Keeper.from_config("keeper.toml", directory="runs/pi0")
+        """
         values = read_config(file) | overrides
         if "directory" not in values:
             raise ValueError(f'{file}: it names no directory. Add directory = "runs/name", or pass directory=.')
@@ -135,10 +165,32 @@ class Keeper:
         custom_metadata: Mapping[str, Any] | None = None,
         orbax_metrics: Any = None,
     ) -> SaveHandle:
-        """Saves a pytree, or `Items`. Once this returns, the caller may donate or overwrite all that it passed.
+        """Starts to save a step, after waiting for the previous save.
 
-        The last two arguments are JSON for stock Orbax's readers: the step's custom metadata, and what its `best_fn`
-        is given in the place of the flattened `metrics`.
+        Once this returns, the caller may donate or overwrite all that it passed. Writing goes on in the background,
+        and an error there is raised by the next call on this Keeper.
+
+        Args:
+            step: A whole number, later than the run's newest step.
+            state: A pytree, or `Items`.
+            metrics: Single numbers by name, for `Best` rules and reports. Nested dicts give names like `eval/loss`.
+            custom_metadata: JSON that stock Orbax's readers get as the step's custom metadata.
+            orbax_metrics: JSON that stock Orbax's `best_fn` gets in the place of `metrics`.
+
+        Returns:
+            A handle, whose `result()` waits until the step is durable and returns a report.
+
+        Raises:
+            StepExists: The run already has this step or a later one.
+            StateMismatch: The state is empty, or a leaf cannot be stored.
+            InsufficientMemory, InsufficientDisk: The save would not fit. After a preemption signal, it is tried
+                however little memory is free.
+            RunLocked: This Keeper is closed, or another writer has taken the run.
+            StorageError: The storage, or another host, kept failing.
+
+        Example::
+
+            report = keeper.save(100, state, metrics={"loss": loss}).result()
         """
         self._check_open()
         step = _step_number(step)
@@ -150,7 +202,31 @@ class Keeper:
     def maybe_save(
         self, step: int, state: Any, *, metrics: Mapping[str, Any] | None = None, force: bool = False
     ) -> SaveHandle | None:
-        """Call after every train step. Saves if a save is due; on preemption it saves, waits and raises `Preempted`."""
+        """Saves if a save is due. Call it after every train step.
+
+        A save is due at each `save_every`, before SLURM's time limit, before a leak uses up the memory, and on
+        preemption. The first call installs the signal handlers. If one loop calls several Keepers, all of them save
+        before the last raises `Preempted`.
+
+        Args:
+            step, state, metrics: As for `save`. Neither `state` nor `metrics` is touched unless a save is due.
+            force: Saves even if no save is due, unless this step was just saved or resumed.
+
+        Returns:
+            The save's handle, or None if none was started.
+
+        Raises:
+            Preempted: The job was told to stop, and its last save is durable.
+            InsufficientMemory, InsufficientDisk: A forced save, or the third in a row, would not fit. Other refusals
+                are logged, and the save is soon tried again.
+            CheckpointError: As for `save`, or the previous save failed.
+
+        Example::
+
+            for step in range(done + 1, total + 1):
+                state, loss = train_step(state, next(batches))
+                keeper.maybe_save(step, state, metrics={"loss": loss}, force=step == total)
+        """
         due = self._poll(step)
         if self._schedule.signal:
             earlier = self._saver.handle
@@ -171,9 +247,18 @@ class Keeper:
             return None
 
     def is_due(self, step: int, *, catch_signals: bool = True) -> bool:
-        """For a loop that calls `save` itself: whether `maybe_save` would save now. Call it once for each step.
+        """Returns whether `maybe_save` would save now, for a loop that calls `save` itself.
 
-        With `catch_signals`, it is then up to the caller to check `preempted`, save, and exit.
+        Args:
+            step: The current step. Call this once for each.
+            catch_signals: Installs the signal handlers. The caller must then check `preempted`, save, and exit.
+
+        Example::
+
+            if keeper.is_due(step):
+                keeper.save(step, build_state())
+                if keeper.preempted:
+                    raise SystemExit(143)
         """
         due = self._poll(step, catch_signals)
         if self._schedule.signal:
@@ -183,10 +268,35 @@ class Keeper:
     def resume(
         self, init: Any, *, shardings: Any = None, partial: bool = False, cast: bool = False, in_place: bool = False
     ) -> tuple[Any, int]:
-        """The newest intact step's state and its number, or in an empty run the initial state and 0.
+        """Restores the newest intact step, or starts a new run.
 
-        `init` is a state, or a function without arguments that makes one. If there is a checkpoint, the function is
-        only traced. Raises now if the first save would be refused.
+        A damaged step is passed over and set aside, not deleted. Tracked objects get their saved state. A leaf of `init`
+        that only stands in for a later value (a Python number, a NumPy array that jit has replaced, an empty list)
+        comes back as it was saved.
+
+        Args:
+            init: The initial state, or a function without arguments that makes it. If there is a checkpoint, the
+                function is only traced, so two states are never held.
+            shardings: One sharding, or a tree of them that is a prefix of the state. It places a new state too.
+            partial: Lets the state differ from the saved one. New leaves get their initial values, and saved leaves
+                that `init` lacks are dropped. A warning names both.
+            cast: Converts saved leaves to the dtypes of `init`.
+            in_place: Fills the NumPy arrays of `init` where they are, and deletes its JAX arrays before reading.
+
+        Returns:
+            The state and its step. In an empty run, the initial state and 0.
+
+        Raises:
+            StateMismatch: `init` does not match the saved state. It lists every difference.
+            DamagedCheckpoint: The run has steps, and none is intact.
+            InsufficientMemory, InsufficientDisk: The restore, or the first save after it, would not fit.
+
+        Example::
+
+            state, done = keeper.resume(lambda: {"w": jnp.zeros(3)})
+            for step in range(done + 1, 1001):
+                state = train_step(state)
+                keeper.maybe_save(step, state)
         """
         self.wait()
         handed_over = [init]
@@ -214,7 +324,28 @@ class Keeper:
         numpy: bool = False,
         in_place: bool = False,
     ) -> Any:
-        """One step's state, as `ckptkeeper.load` gives it. Never falls back to another step."""
+        """Returns one step's state, after waiting for the save in flight.
+
+        Unlike `resume`, it never falls back to another step, and leaves tracked objects alone.
+
+        Args:
+            target: A state, real or abstract, whose structure the result takes. Without one, dicts and lists.
+            step: A number, "latest" (the default) or "best".
+            subtree, shardings, partial, cast, dtype, numpy, in_place: As for `ckptkeeper.load`.
+
+        Returns:
+            The state.
+
+        Raises:
+            NoCheckpoint: There is no such step or subtree.
+            StateMismatch: The target does not match the saved state.
+            DamagedCheckpoint: The step is damaged.
+            InsufficientMemory: The state does not fit on the host or on its devices.
+
+        Example::
+
+            best = keeper.restore(params, step="best", subtree="params")
+        """
         self.wait()
         options = Options(shardings, partial, cast, dtype, numpy, in_place)
         state, restored = self._resumer.restore(target, step, subtree, options)
@@ -222,53 +353,160 @@ class Keeper:
         return state
 
     def preflight(self, state: Any) -> Projection:
-        """What saving `state`, which may be abstract, would take on this host now. Has `.ok`; prints as a table."""
+        """Works out what a save would take on this host now, without writing anything.
+
+        Args:
+            state: A state, real or abstract, or a function without arguments that makes one.
+
+        Returns:
+            A projection, which has `ok` and `peak_bytes`, and prints as a table.
+
+        Raises:
+            StateMismatch: A leaf cannot be stored.
+
+        Example::
+
+            print(keeper.preflight(init_state))
+        """
         return self._planner.project(
             FlatState(targets.trace(state) if targets.is_initializer(state) else state, abstract=True)
         )
 
     def track(self, **objects: Any) -> None:
-        """Saves these data iterators or random generators with each step, for `resume` to put back."""
+        """Saves the state of data iterators or random generators with each step, for `resume` to put back.
+
+        Call it before or after `resume`. Each process tracks its own objects.
+
+        Args:
+            **objects: By name, objects with `get_state` and `set_state`, or with `state_dict` and `load_state_dict`,
+                or NumPy's or Python's random generators.
+
+        Raises:
+            TypeError: An object is of none of these kinds.
+            StateMismatch: The resumed step's tracked objects were saved by another number of processes.
+
+        Example::
+
+            keeper.track(batches=batches, rng=np.random.default_rng(0))
+        """
         self._tracker.add(objects)
 
     def record(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """Adds metrics to a step that is saved already. They count from the next prune on."""
+        """Adds metrics to a step that is saved already. They count from the next prune on.
+
+        Args:
+            step: The step. If it is still being saved, this waits for it.
+            metrics: As for `save`. They replace earlier values of the same names.
+
+        Raises:
+            NoCheckpoint: The step has been pruned, was never saved, or is not this run's.
+
+        Example::
+
+            keeper.record(100, {"eval/loss": evaluate(state)})
+        """
         numbers = self._saver.numbers(metrics)
         self._edit(step, lambda number: self._run.add_metrics(number, numbers))
 
     def pin(self, step: int, note: str = "") -> None:
-        """Keeps a step, whole, whatever the policy says."""
+        """Keeps a step, with all its items, whatever the policy says.
+
+        Args:
+            step: The step. If it is still being saved, this waits for it.
+            note: Why it is kept, for `ckptkeeper inspect` to show.
+
+        Raises:
+            NoCheckpoint: There is no such step.
+
+        Example::
+
+            keeper.pin(600, "in the paper")
+        """
         self._edit(step, lambda number: self._run.pin(number, note))
 
     def unpin(self, step: int) -> None:
+        """Removes the pin from `step`, if it has one. The policy applies to it again from the next prune on.
+
+        Raises:
+            NoCheckpoint: There is no such step.
+
+        Example::
+
+            keeper.unpin(600)
+        """
         self._edit(step, self._run.unpin)
 
     def rewind(self, step: int) -> None:
-        """Sets aside, without deleting them, the steps after `step`. `rewind(0)` is allowed in any run."""
+        """Moves the steps after `step` to `.ckptkeeper/aside/`, without deleting them. Call it before `resume`.
+
+        Args:
+            step: The step to go on from. 0 sets every step aside, so that the run starts afresh.
+
+        Raises:
+            NoCheckpoint: There is no such step, or it is thinned or damaged.
+
+        Example::
+
+            keeper.rewind(700)
+            state, done = keeper.resume(init_state)
+        """
         self.wait()
         self._cluster.on_primary("rewind", lambda: self._writer.rewind(_step_number(step)) if self._writer else None)
         self._saver.newest = step or None
         self._schedule.saved(step)
 
     def delete(self, step: int) -> None:
-        """Deletes one step now, even the newest, unless it is pinned or is not this run's."""
+        """Deletes `step` now, whatever the policy says, even if it is the newest.
+
+        Raises:
+            NoCheckpoint: There is no such step.
+            CheckpointError: The step is pinned, or is not this run's.
+
+        Example::
+
+            keeper.delete(300)
+        """
         self.wait()
         self._cluster.on_primary("delete", lambda: self._writer.delete(_step_number(step)) if self._writer else None)
         if self._saver.newest == step:
             self._saver.newest = None
 
     def steps(self) -> list[int]:
-        """The committed steps, oldest first."""
+        """Returns the committed steps, oldest first. A save in flight is not among them.
+
+        Raises:
+            CheckpointError: The last save failed.
+
+        Example::
+
+            newest = max(keeper.steps(), default=None)
+        """
         self._saver.raise_failure()
         return sorted({step.step for step in Run(self._store).listing().steps})
 
     @property
     def preempted(self) -> bool:
-        """Whether a signal has come: time to cut an evaluation short and call `maybe_save`."""
+        """Whether a preemption signal has come. On several hosts, it turns true on all at the same step.
+
+        Example::
+
+            for batch in eval_batches:
+                if keeper.preempted:
+                    break  # and go on to `maybe_save`
+        """
         return self._preemption.signalled
 
     def wait(self) -> None:
-        """Until the save in flight is durable and pruned steps are deleted. Raises if that save failed."""
+        """Waits until the save in flight is durable and pruned steps are deleted.
+
+        Raises:
+            CheckpointError: That save failed.
+
+        Example::
+
+            keeper.save(100, state)
+            keeper.wait()
+        """
         self._check_open()
         self._saver.wait_for_commit()
         if self._writer:
@@ -276,7 +514,14 @@ class Keeper:
         self._preemption.record()
 
     def close(self) -> None:
-        """Waits, and gives up the run and the signal handlers. Raises if the last save failed."""
+        """Waits for the save in flight, and releases the run and the signal handlers.
+
+        A `with` block and the interpreter's exit call this, and further calls do nothing. A signal that came after the
+        last `maybe_save` then takes effect.
+
+        Raises:
+            CheckpointError: The last save failed.
+        """
         if not self.closed and self._pid == os.getpid():  # a forked child must not give up its parent's run
             with self._resources:
                 try:
@@ -299,6 +544,7 @@ class Keeper:
         return writer.lease.holder.key
 
     def _require_shared(self, lock: str) -> None:
+        """Checks that this process sees the lock file that the primary has just made."""
         if not self._store.exists(lock):
             raise StorageError(f"{self.directory} is not the folder that process 0 sees. Use storage that all share.")
 
@@ -317,6 +563,7 @@ class Keeper:
         return self._schedule.is_due(step)
 
     def _edit(self, step: int, change: Callable[[int], None]) -> None:
+        """Has the primary call `change` on a step, once that step is committed."""
         self._check_open()
         handle = self._saver.handle
         if handle and handle.step == step:
@@ -327,6 +574,7 @@ class Keeper:
 
 
 def _step_number(step: int) -> int:
-    if isinstance(step, bool) or not 0 <= (number := operator.index(step)) < 2**63:
+    number = operator.index(step)
+    if isinstance(step, bool) or not 0 <= number < 2**63:
         raise ValueError(f"A step is a whole number from 0 up, not {step!r}.")
     return number

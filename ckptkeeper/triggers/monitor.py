@@ -1,4 +1,4 @@
-"""Watching for what will end the job, so as to save first: growing memory, and SLURM's time limit."""
+"""A background thread that requests a save before a memory leak or SLURM's time limit ends the job."""
 
 import logging
 import math
@@ -20,6 +20,7 @@ from ckptkeeper.units import format_duration, format_size, printable
 log = logging.getLogger("ckptkeeper")
 
 _SHORTEST_PAUSE = 0.25
+_LONGEST_PAUSE = 20.0
 _PAUSE_PER_COST = 200  # so that sampling takes half a percent of one core at most
 _RECORD_SECONDS = 30.0
 _MARGIN_SECONDS = 60.0
@@ -28,13 +29,13 @@ _MARGIN_SECONDS = 60.0
 class Monitor:
     def __init__(self, preflight: Preflight, history: History | None, save_soon: Callable[[], None]) -> None:
         self.saving = False
-        """A save's own memory is not growth, so nothing is sampled meanwhile."""
+        """Set during a save. Nothing is sampled meanwhile, since the save's own memory would look like a leak."""
         self._preflight, self._history, self._save_soon = preflight, history, save_soon
         self._samples: list[trend.Sample] = []
         self._lock = threading.Lock()
         self._stop = threading.Event()
         self._recorded_at = -math.inf
-        self._warned_at = self._saved_at = math.inf
+        self._room_at_warning = self._room_at_save = math.inf
 
     def start(self) -> None:
         try_start(self._watch, daemon=True)
@@ -45,6 +46,7 @@ class Monitor:
             self._history = None
 
     def sample(self, *, record: bool = False) -> None:
+        """Measures memory and looks for a leak. Writes to the history every 30 s, or now if `record` is set."""
         with self._lock:
             limit = min(self._preflight.limits(), key=lambda limit: limit.share)
             processes = tree_usage([os.getpid()])
@@ -53,8 +55,9 @@ class Monitor:
             now = time.monotonic()
             room = limit.free - limit.trainers * (ALLOWANCE + SMALLEST_CHUNK)
             self._samples = trend.remember(self._samples, trend.Sample(now, room, processes))
-            if leak := trend.find_leak(self._samples):
-                self._react(leak, limit, max(room, 0))
+            leak = trend.find_leak(self._samples)
+            if leak:
+                self._handle_leak(leak, limit, max(room, 0))
             if self._history and (record or now - self._recorded_at >= _RECORD_SECONDS):
                 self._recorded_at = now
                 charge, commit_limit = commit_charge() or (None, None)
@@ -71,7 +74,8 @@ class Monitor:
                 self._history.flush()
 
     def _watch(self) -> None:
-        end = (slurm.job_end_time() if self._history else None) or math.inf
+        is_primary = self._history is not None  # one process is enough to watch the time limit
+        end = (slurm.job_end_time() if is_primary else None) or math.inf
         pause = 0.0
         while not self._stop.wait(pause):
             if end - time.time() < self._margin():
@@ -81,16 +85,16 @@ class Monitor:
             began = time.thread_time()
             if not self.saving:
                 self.sample()
-            pause = max(_SHORTEST_PAUSE, min(20, _PAUSE_PER_COST * (time.thread_time() - began)))
+            pause = max(_SHORTEST_PAUSE, min(_LONGEST_PAUSE, _PAUSE_PER_COST * (time.thread_time() - began)))
 
     def _margin(self) -> float:
-        """Time for a train step, a save in flight and one more."""
+        """How long before the end to request a save: time for a train step, a save in flight and one more."""
         return _MARGIN_SECONDS + 3 * (self._preflight.save_seconds or _MARGIN_SECONDS)
 
-    def _react(self, leak: trend.Leak, limit: Limit, room: int) -> None:
-        """Speaks, and saves, again each time that the room has halved."""
-        if room < self._warned_at / 2:
-            self._warned_at = room
+    def _handle_leak(self, leak: trend.Leak, limit: Limit, room: int) -> None:
+        """Warns of a leak, and requests a save if time is short. Each is repeated when the free memory has halved."""
+        if room < self._room_at_warning / 2:
+            self._room_at_warning = room
             growing = [f"{printable(one.name)} (pid {one.pid}, +{format_size(one.bytes)})" for one in leak.growing[:5]]
             log.warning(
                 "Memory use is growing by %s a minute. In about %s a save will no longer fit under %s (%s). "
@@ -101,6 +105,6 @@ class Monitor:
                 format_size(limit.total),
                 ", ".join(growing) or "processes outside this job",
             )
-        if leak.seconds_left < self._margin() and 0 < room < self._saved_at / 2:
-            self._saved_at = room
+        if leak.seconds_left < self._margin() and 0 < room < self._room_at_save / 2:
+            self._room_at_save = room
             self._save_soon()

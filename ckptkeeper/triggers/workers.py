@@ -19,7 +19,8 @@ def worker_init_fn(*worker: int, signals: Iterable[int] = DEFAULT_SIGNALS) -> No
         *worker: The worker's index and count, as loaders pass them. They are not used.
         signals: The signals to survive. Give the Keeper's `signals`, if you changed them.
 
-    Example:
+    Example::
+
         loader = torch.utils.data.DataLoader(dataset, num_workers=8, worker_init_fn=ck.worker_init_fn)
     """
     import multiprocessing
