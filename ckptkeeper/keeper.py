@@ -270,9 +270,9 @@ class Keeper:
     ) -> tuple[Any, int]:
         """Restores the newest intact step, or starts a new run.
 
-        A damaged step is passed over and set aside, not deleted. Tracked objects get their saved state. A leaf of `init`
-        that only stands in for a later value (a Python number, a NumPy array that jit has replaced, an empty list)
-        comes back as it was saved.
+        A damaged step is passed over and set aside, not deleted. Tracked objects get their saved state. A leaf of
+        `init` that only stands in for a later value (a Python number, a NumPy array that jit has replaced, an empty
+        list) comes back as it was saved.
 
         Args:
             init: The initial state, or a function without arguments that makes it. If there is a checkpoint, the

@@ -13,6 +13,7 @@ from etils import epath
 
 from ckptkeeper.config.files import read_environment
 from ckptkeeper.config.settings import Settings
+from ckptkeeper.errors import CheckpointError
 from ckptkeeper.format.orbax_files import METRICS_ITEM
 from ckptkeeper.hosts.cluster import Cluster, join_cluster
 from ckptkeeper.keeper import Keeper
@@ -88,7 +89,7 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         self._store = store = open_store(directory)
         self._keeper: ManagerKeeper | None = None
         self._handle: SaveHandle | None = None
-        self._last_commit_time = 0.0
+        self._commit_times: dict[int, float] = {}
         self._catches_signals = self._warned_of_skip = False
         self._declined_step: int | None = None
         self._preempted_step: int | None = None
@@ -223,6 +224,12 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         preempted = self._preempted_step == step
         if preempted and not self._catches_signals:
             keeper.note_preemption(step, signal.SIGTERM)
+        earlier_failure = None
+        if preempted:
+            try:
+                self.wait_until_finished()
+            except CheckpointError as error:
+                earlier_failure = error  # raised below, so that it does not cost the last save
 
         info = self._retention.describe_save(step, metrics)
         metrics_item = calls.pop(METRICS_ITEM).args.item if METRICS_ITEM in calls else None
@@ -242,14 +249,15 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         except BaseException:
             self._steps.save_awaited()
             raise
-        self._last_expected_step = step
+        previous_step, self._last_expected_step = self._last_expected_step, step
         self._steps.save_started(info, self._handle)
 
         blocking = self._handlers.blocking or not self._options.enable_async_checkpointing
-        began_at = called_at if self._handle.done() else max(called_at, self._last_commit_time)
-        times = called_at, began_at, time.time()
-        if blocking:
+        times = called_at, max(called_at, self._commit_times.pop(previous_step, 0.0)), time.time()
+        if blocking or earlier_failure:
             self.wait_until_finished()
+        if earlier_failure:
+            raise earlier_failure
         self._logger.log_entry(save_entry(step, str(self.directory), times, blocking, preempted))
         return True
 
@@ -432,7 +440,7 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
             )
 
     def _after_commit(self, report: SaveReport) -> None:
-        self._last_commit_time = time.time()
+        self._commit_times[report.step] = time.time()
         callback = self._options.async_options and self._options.async_options.post_finalization_callback
         if callback and not jax.process_index():
             callback()

@@ -1,8 +1,10 @@
 """A job on the stand-in that is preempted, requeued or superseded goes on, and loses nothing."""
 
+import datetime
 import shlex
 import shutil
 import signal
+import threading
 
 import orbax.checkpoint as ocp
 import pytest
@@ -12,8 +14,10 @@ from support import assert_same, files_below, flip_bit, save_steps, state_at, st
 import ckptkeeper as ck
 from ckptkeeper.cli import main
 from ckptkeeper.orbax import CheckpointManager
+from ckptkeeper.run.layout import PIN, RULE_PIN
 from ckptkeeper.run.run import Run
 from ckptkeeper.storage import open_store
+from ckptkeeper.storage.local import LocalStore
 
 
 def save(manager, *steps, **keywords):
@@ -120,18 +124,36 @@ def test_the_report_counts_a_preemption(run, tmp_path):
     assert "1 preemption" in (tmp_path / "report.html").read_text()
 
 
-def test_a_superseded_writer_cannot_unpin(run, monkeypatch):
-    wanted = {1}
-    manager = CheckpointManager(run, options=Options(max_to_keep=1, keep_time_interval=None))
-    manager._retention.pin_rules.append(("a rule", lambda infos: [info.step in wanted for info in infos]))
+def test_a_failed_save_does_not_cost_the_one_after_the_signal(run, monkeypatch):
+    def sync(store, keys, real=LocalStore.sync):
+        if any(key.startswith("0.") for key in keys):
+            signalled.wait(60)
+            raise ck.StorageError("The disk stalled.")
+        real(store, keys)
+
+    signalled = threading.Event()
+    with CheckpointManager(run, options=Options(save_interval_steps=100)) as manager:
+        manager.reached_preemption(0)
+        monkeypatch.setattr(LocalStore, "sync", sync)
+        save(manager, 0)
+        signal.raise_signal(signal.SIGTERM)
+        signalled.set()
+        with pytest.raises(ck.StorageError, match="stalled"):
+            save(manager, 1)
+        assert step_folders(run) == [1]
+
+
+def test_a_superseded_writer_cannot_unpin(run):
+    manager = CheckpointManager(run, options=Options(max_to_keep=1, keep_time_interval=datetime.timedelta(hours=1)))
     save(manager, 1, 2)
     manager.wait_until_finished()
     shutil.rmtree(run / ".ckptkeeper" / "locks")  # as a successor on another machine does
-    wanted.clear()
+    with opened(run).editing():
+        (run / "2" / PIN).write_text(RULE_PIN + "should_keep_fn")  # the successor's rule, which ours would undo
     for change in (lambda: save(manager, 3), lambda: manager.delete(1)):
         with pytest.raises(ck.RunLocked):
             change()
-        assert opened(run).find(1).pinned
+        assert opened(run).find(1).pinned and opened(run).find(2).pinned
 
 
 STORED = ck.Keep(last=5, every=40, best=ck.Best("loss"), within="1h", max_bytes="1GB", archive_items="default")
