@@ -41,7 +41,7 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("module", ["run.policy", "arrays.items"])
+@pytest.mark.parametrize("module", ["run.policy", "arrays.items", "keeper", "errors"])
 def test_docstring_examples_run(module):
     failed, attempted = doctest.testmod(importlib.import_module(f"ckptkeeper.{module}"))
     assert attempted and not failed
