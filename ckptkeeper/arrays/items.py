@@ -1,6 +1,5 @@
 """A step's named parts."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,11 @@ from ckptkeeper.format.contents import DEFAULT_ITEM
 class Items(Mapping[str, Any]):
     """Several things saved as one step, each in its own folder and restorable on its own.
 
-    An item is a pytree, a JSON value, or a function that writes plain files into the folder it is given.
+    It is a read-only mapping and a pytree, and has its items as attributes.
+
+    Args:
+        **items: Each is a pytree, a JSON value, or a function that writes plain files into the folder it is given.
+            The name `metrics` is Orbax's, and is refused when the state is saved.
 
     >>> state = Items(params={"w": 1.0}, config={"name": "pi0"})
     >>> state.config == state["config"]
@@ -54,6 +57,8 @@ class Items(Mapping[str, Any]):
 
 @dataclass(frozen=True)
 class Tree:
+    """An item that is stored as arrays."""
+
     value: Any
     handler: str | None = None
     """The name of the Orbax handler that stock Orbax should read it with."""
@@ -62,11 +67,15 @@ class Tree:
 
 @dataclass(frozen=True)
 class Json:
+    """An item that is stored as one JSON file."""
+
     value: Any
 
 
 @dataclass(frozen=True)
 class Files:
+    """An item that a callback writes into a folder."""
+
     write: Callable[[Path], object]
     handler: str | None = None
     """The name of the Orbax handler that can read the files."""
@@ -84,16 +93,16 @@ def classify(state: Any) -> dict[str, Tree | Json | Files]:
 def _classify(value: Any) -> Tree | Json | Files:
     if isinstance(value, Tree | Json | Files):
         return value
-    if _is_json(value):
+    if is_json(value):
         return Json(value)
     # A model can be callable too, but it has parameters, or is refused as a leaf.
     return Files(value) if is_function(value) else Tree(value)
 
 
-def _is_json(value: Any) -> bool:
-    """Whether JSON gives back exactly this value."""
+def is_json(value: Any) -> bool:
+    """Whether Python's JSON, which Orbax uses too and which has NaN and infinities, gives back this very value."""
     if type(value) is dict:
-        return all(type(key) is str and _is_json(one) for key, one in value.items())
+        return all(type(key) is str and is_json(one) for key, one in value.items())
     if type(value) is list:
-        return all(map(_is_json, value))
-    return value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
+        return all(map(is_json, value))
+    return value is None or type(value) in (bool, int, float, str)

@@ -11,7 +11,7 @@ from ckptkeeper.format import grid
 from ckptkeeper.units import MiB
 
 _SLAB = 2 * MiB
-_AROUND = 2 * MiB  # a page fault maps the neighbours too, up to a huge page
+_FAULT_AROUND = 2 * MiB  # a page fault maps the neighbours too, up to a huge page
 _MADV_PAGEOUT = 21
 
 
@@ -35,7 +35,8 @@ def is_mapped(array: np.ndarray) -> bool:
 
 def _slabs(array: np.ndarray, part: np.ndarray, dirty: bool) -> Iterator[Any]:
     """Indices that cover `part`. Each slab's pages are let go once the caller has used it."""
-    if not (owner := _file_behind(array)):
+    owner = _file_behind(array)
+    if not owner:
         yield ...
         return
     file, mode = owner
@@ -43,8 +44,8 @@ def _slabs(array: np.ndarray, part: np.ndarray, dirty: bool) -> Iterator[Any]:
     for index in _halves(part, grid.whole(part.shape)):
         yield index
         low, high = _bounds(part[index])
-        offset = max(0, (low - start - _AROUND) // mmap.PAGESIZE * mmap.PAGESIZE)
-        length = min(high - start + _AROUND, len(file)) - offset
+        offset = max(0, (low - start - _FAULT_AROUND) // mmap.PAGESIZE * mmap.PAGESIZE)
+        length = min(high - start + _FAULT_AROUND, len(file)) - offset
         if dirty:
             file.flush(offset, length)
         with suppress(OSError):  # dropping a copy-on-write mapping's pages would lose its changes
@@ -64,6 +65,7 @@ def _halves(array: np.ndarray, area: grid.Region) -> Iterator[Any]:
 
 
 def _bounds(array: np.ndarray) -> tuple[int, int]:
+    """The lowest address that the array uses, and the one after its highest."""
     reach = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
     first = array.ctypes.data
     return first + sum(r for r in reach if r < 0), first + sum(r for r in reach if r > 0) + array.itemsize

@@ -28,6 +28,12 @@ def store_files(store: Store, folder: str, item: str, files: Files) -> dict[str,
     try:
         (scratch / item).mkdir()
         files.write(scratch / item)
+        strays = sorted(path.name for path in scratch.iterdir() if path.name != item or not path.is_dir())
+        if strays:
+            raise StateMismatch(
+                f"Item {item!r} wrote {strays[0]!r} outside its folder, where it would be lost. The function is "
+                f"given a folder, not a file's name: write into it, for example to folder / {strays[0]!r}."
+            )
         written = {}
         for parent, _, found in os.walk(scratch / item, followlinks=True):
             for path in (Path(parent, name) for name in found):
@@ -44,13 +50,14 @@ def store_files(store: Store, folder: str, item: str, files: Files) -> dict[str,
 
 @contextmanager
 def local_folder(store: Store, folder: str) -> Iterator[str]:
-    """A folder of the store, for code that can only open local files. A bucket's is copied for the while."""
+    """A folder of the store, for code that can only open local files. A bucket's gets a temporary copy."""
     if store.local_path(folder):
         yield store.path(folder)
         return
     with tempfile.TemporaryDirectory(prefix="ckptkeeper-") as scratch:
         for file in store.walk(folder):
-            if stays_inside(name := file.key[len(folder) + 1 :]):
+            name = file.key[len(folder) + 1 :]
+            if stays_inside(name):
                 path = Path(scratch, name)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with path.open("wb") as copy:

@@ -20,6 +20,7 @@ EMPTY_TYPES: dict[str, type] = {"none": type(None), "dict": dict, "list": list, 
 class Node(msgspec.Struct, gc=False):
     path: Path
     keys: str
+    """As in `Leaf.keys`."""
     value: Any
 
 
@@ -69,11 +70,11 @@ def is_function(value: Any) -> bool:
 
 
 class _Named(dict[Any, Any]):
-    pass
+    """A dict that `rebuild` is filling, as opposed to an empty one that is a leaf."""
 
 
 class _Sequence(dict[Any, Any]):
-    pass
+    """A list that `rebuild` is filling, by index."""
 
 
 def _plain(node: Any) -> Any:

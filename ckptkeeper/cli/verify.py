@@ -29,15 +29,17 @@ def main(arguments: Namespace) -> Status:
     names = [join(place.folder or "", place.item or "") for place, _ in targets]
     longest = max(map(len, names), default=0)
     for at, (place, step) in enumerate(targets):
-        if not arguments.json and (not at or targets[at - 1][0].store is not place.store):
+        starts_a_run = at == 0 or targets[at - 1][0].store is not place.store
+        if starts_a_run and not arguments.json:
             output.say(place.store.url, "bold")
         findings.append(check_step(place, step, f"Checking {names[at]} ({at + 1} of {len(targets)})"))
         if not arguments.json:
             _print_finding(names[at].rjust(longest), findings[-1])
     verdicts = [finding.verdict for finding in findings]
-    status = max(
-        status, Status.FAILED if "unchecked" in verdicts else Status.NO if "damaged" in verdicts else Status.OK
-    )
+    if "unchecked" in verdicts:
+        status = max(status, Status.FAILED)
+    elif "damaged" in verdicts:
+        status = max(status, Status.NO)
     if arguments.json:
         steps = [{**x._asdict(), "problems": [problem._asdict() for problem in x.problems]} for x in findings]
         output.print_json({"ok": status == Status.OK, "steps": steps})

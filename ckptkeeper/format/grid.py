@@ -29,16 +29,25 @@ def chunk_shape(shape: Shape, shard: Shape, elements: int, axes: Shape, may_stra
         if 2 * chunk[axis] >= wanted:
             continue
         if may_straddle or length == shape[axis]:
-            fewest = math.ceil(length / wanted)
-            sizes = [math.ceil(length / pieces) for pieces in range(fewest, fewest + min(fewest, 64) + 1)]
-            snug = next((size for size in sizes if 100 * (-length % size) <= length), None)
-            chunk[axis] = snug or (chunk[axis] if 64 * chunk[axis] >= wanted else sizes[0])
+            chunk[axis] = _padded_length(length, wanted, chunk[axis])
         elif 16 * chunk[axis] < wanted:  # a nearly prime length would make millions of files
             chunk[axis] = min(d for d in divisors if d > wanted)
     return tuple(chunk)
 
 
+def _padded_length(length: int, wanted: int, divisor: int) -> int:
+    """A chunk length near `wanted` that pads by 1% at most. Failing that, `divisor`, unless it is far too small."""
+    fewest = math.ceil(length / wanted)
+    sizes = [math.ceil(length / pieces) for pieces in range(fewest, fewest + min(fewest, 64) + 1)]
+    for size in sizes:
+        padding = -length % size
+        if 100 * padding <= length:
+            return size
+    return divisor if 64 * divisor >= wanted else sizes[0]
+
+
 def count(shape: Shape, chunk: Shape) -> int:
+    """How many chunks the array has."""
     return math.prod(-(-length // step) for length, step in zip(shape, chunk, strict=True))
 
 
@@ -63,7 +72,7 @@ def region(cell: Shape, shape: Shape, chunk: Shape) -> Region:
 
 
 def slabs(shape: Shape, elements: int) -> Iterator[Region]:
-    """Parts of `elements` or fewer, each of which follows the last in C order."""
+    """Cuts an array into regions of `elements` or fewer, which are contiguous and in C order."""
     step = chunk_shape(shape, shape, elements, tuple(range(len(shape))), True)
     return (region(cell, shape, step) for cell in cells(whole(shape), step))
 
@@ -98,7 +107,7 @@ def overlap(one: Region, other: Region) -> Region | None:
 
 
 def moved(inner: Region, outer: Region) -> Region:
-    """The opposite of `within`."""
+    """`inner`, which was measured from the corner of `outer`, in the whole array's coordinates."""
     return tuple(slice(a.start + b.start, a.stop + b.start) for a, b in zip(inner, outer, strict=True))
 
 

@@ -37,17 +37,23 @@ def item_problem(name: str) -> str | None:
 
 
 def leaf_problems(item: str, leaves: list[Leaf]) -> Iterator[str]:
-    names: dict[str, Leaf] = {}
+    """Why some of an item's leaves cannot be stored under their names."""
+    by_name: dict[str, Leaf] = {}
     for leaf in leaves:
-        if leaf.kind not in EMPTY_KINDS and (other := names.setdefault(leaf.name, leaf)) is not leaf:
-            yield f"{label(item, leaf.path)}: has the same name on disk as {label(item, other.path)}. Rename a key"
-    folders = {name: leaf for name, leaf in names.items() if leaf.is_array and leaf.path}
+        first = leaf if leaf.kind in EMPTY_KINDS else by_name.setdefault(leaf.name, leaf)
+        if first is not leaf:
+            yield f"{label(item, leaf.path)}: has the same name on disk as {label(item, first.path)}. Rename a key"
+    folders = {name: leaf for name, leaf in by_name.items() if leaf.is_array and leaf.path}
     for name, leaf in folders.items():
         parts = name.split("/")
         if not is_safe(name) or parts[0] in ITEM_FILES:
             yield f"{label(item, leaf.path)}: Orbax would store it in the folder {name!r}. Rename a key"
-        elif outer := [folders[up] for end in range(1, len(parts)) if (up := "/".join(parts[:end])) in folders]:
-            yield f"{label(item, leaf.path)}: would be stored inside {label(item, outer[0].path)}. Rename a key"
+            continue
+        for depth in range(1, len(parts)):
+            outer = folders.get("/".join(parts[:depth]))
+            if outer:
+                yield f"{label(item, leaf.path)}: would be stored inside {label(item, outer.path)}. Rename a key"
+                break
 
 
 def case_clashes(items: Mapping[str, Item]) -> list[str]:

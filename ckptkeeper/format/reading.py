@@ -11,7 +11,7 @@ import numpy as np
 
 from ckptkeeper.errors import DamagedCheckpoint
 from ckptkeeper.format import chunks, grid
-from ckptkeeper.format.checksums import TRAILER, crc32c, seen_twice
+from ckptkeeper.format.checksums import TRAILER, crc32c, reread_if_damaged
 from ckptkeeper.format.contents import CONTENTS, Contents, Item, Leaf, chunk_key, decode_contents, tracked_key
 from ckptkeeper.format.orbax_files import JSON_FILE
 from ckptkeeper.storage import Store, join
@@ -22,10 +22,11 @@ METADATA_LIMIT = 512 * MiB
 _BLOCK = 4 * MiB
 
 Take = Callable[[grid.Region, np.ndarray], object]
-"""Is given a part of an array and its elements, which may be padded at their ends, and must not be kept."""
+"""Receives a region of an array and its elements. They may be padded at their ends, and must not be kept."""
 
 
 def read_required(store: Store, key: str, limit: int = METADATA_LIMIT, start: int = 0) -> bytes:
+    """Reads a file that a step must have."""
     try:
         return store.read(key, start, limit)
     except FileNotFoundError:
@@ -39,7 +40,7 @@ def read_orbax_json(store: Store, key: str) -> Any:
         except (ValueError, RecursionError) as error:
             raise DamagedCheckpoint(f"{store.path(key)} is unreadable: {error}.") from None
 
-    return seen_twice(read)
+    return reread_if_damaged(read)
 
 
 class Checkpoint(ABC):
@@ -93,8 +94,9 @@ class Checkpoint(ABC):
         """How many processes saved tracked objects."""
         return 0
 
-    def read_tracked(self, process: int) -> bytes:
-        raise KeyError(process)
+    def read_file(self, key: str) -> bytes:
+        """The checked content of one of `files`."""
+        raise KeyError(key)
 
 
 class OwnCheckpoint(Checkpoint):
@@ -104,7 +106,7 @@ class OwnCheckpoint(Checkpoint):
         """`checksum` and `items` come from the step's record. A thinned step has fewer items than it lists."""
         self.store, self.folder = store, folder
         self.chunk_copies = 1 + store.copies
-        contents = seen_twice(lambda: self._read_contents(checksum))
+        contents = reread_if_damaged(lambda: self._read_contents(checksum))
         self.items = {name: item for name, item in contents.items.items() if name in items}
         self._files = contents.files
         self._all_items = set(contents.items)
@@ -138,7 +140,7 @@ class OwnCheckpoint(Checkpoint):
                 raise DamagedCheckpoint(f"{self.store.path(key)} {fault}.")
             return chunks.elements(file, leaf.chunk, dtype)
 
-        take(grid.region(cell, leaf.shape, leaf.chunk), seen_twice(read))
+        take(grid.region(cell, leaf.shape, leaf.chunk), reread_if_damaged(read))
 
     def files(self, items: Collection[str]) -> Iterator[tuple[str, int]]:
         for key, (size, _) in self._files.items():
@@ -147,20 +149,21 @@ class OwnCheckpoint(Checkpoint):
                 yield key, size
 
     def check_file(self, key: str) -> None:
-        seen_twice(lambda: deque(self._blocks(key), maxlen=0))
+        reread_if_damaged(lambda: deque(self._blocks(key), maxlen=0))
 
     def read_json(self, item: str) -> Any:
-        return json.loads(seen_twice(lambda: b"".join(self._blocks(join(item, JSON_FILE)))))
+        return json.loads(self.read_file(join(item, JSON_FILE)))
 
-    def read_tracked(self, process: int) -> bytes:
-        return seen_twice(lambda: b"".join(self._blocks(tracked_key(process))))
+    def read_file(self, key: str) -> bytes:
+        return reread_if_damaged(lambda: b"".join(self._blocks(key)))
 
     def _blocks(self, key: str) -> Iterator[bytes]:
-        """Raises at the end, if the file is not as it was written."""
+        """Yields a file in blocks, and raises at the end if it is not as it was written."""
         size, expected = self._files[key]
         key, length, checksum = join(self.folder, key), 0, 0
         while length <= size:
-            yield (block := read_required(self.store, key, _BLOCK, length))
+            block = read_required(self.store, key, _BLOCK, length)
+            yield block
             length, checksum = length + len(block), crc32c(block, checksum)
             if len(block) < _BLOCK:
                 break
@@ -168,10 +171,14 @@ class OwnCheckpoint(Checkpoint):
             raise DamagedCheckpoint(f"{self.store.path(key)} has a wrong {'checksum' if length == size else 'length'}.")
 
     def tracked_processes(self) -> int:
-        return next(count for count in range(len(self._files) + 1) if tracked_key(count) not in self._files)
+        count = 0
+        while tracked_key(count) in self._files:
+            count += 1
+        return count
 
 
 def stays_inside(path: str) -> bool:
+    """Whether a relative path from a step's metadata cannot lead out of the step."""
     return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
 
 

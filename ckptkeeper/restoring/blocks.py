@@ -6,7 +6,8 @@ import math
 import mmap
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import jax
@@ -20,12 +21,19 @@ from ckptkeeper.memory.projection import LARGEST_CHUNK
 _MADV_HUGEPAGE = 14
 
 
+@contextmanager
+def unchecked(*dtypes: np.dtype) -> Iterator[None]:
+    """Lets this thread build arrays of these dtypes from any bits: those of a saved NaN, or of unwritten memory."""
+    with devices.moving(*dtypes), jax.debug_nans(False), jax.debug_infs(False):
+        yield
+
+
 class Block(Protocol):
     def put(self, area: grid.Region, values: np.ndarray) -> None:
         """Copies `values`, cast to the block's dtype. Threads may put disjoint areas at once."""
 
     def finish(self) -> jax.Array | np.ndarray:
-        """The array. The caller is `devices.moving` its dtype."""
+        """Returns the array. Call it inside `unchecked`."""
 
 
 class NumpyBlock:
@@ -88,7 +96,7 @@ class UpdatedBlock:
 
     def put(self, area: grid.Region, values: np.ndarray) -> None:
         bits = devices.bits_dtype(self._dtype)
-        with devices.moving(self._dtype), jax.default_device(self._device):
+        with unchecked(self._dtype), jax.default_device(self._device):
             for part in grid.slabs(values.shape, LARGEST_CHUNK // bits.itemsize):  # a foreign chunk can be gigabytes
                 piece = jax.device_put(np.ascontiguousarray(values[part], self._dtype).view(bits)).block_until_ready()
                 with self._lock:
@@ -116,7 +124,7 @@ def large_blocks(specs: Sequence[tuple[grid.Shape, np.dtype]], device: devices.D
 def _fresh_arrays(specs: Sequence[tuple[grid.Shape, np.dtype]], device: devices.Device) -> list[jax.Array]:
     if not specs:
         return []
-    with devices.moving(*(dtype for _, dtype in specs)), jax.default_device(device):
+    with unchecked(*(dtype for _, dtype in specs)), jax.default_device(device):
         try:
             from jax.experimental.buffer_callback import buffer_callback
         except ImportError:  # older JAX can only make arrays by writing to every page
@@ -137,7 +145,7 @@ def _can_fill_in_place(device: devices.Device) -> bool:
         blocks = [FilledBlock(array) for array in _fresh_arrays([((2, 3, 4), values.dtype)] * 2, device)]
         for block, part in zip(blocks, values, strict=True):
             block.put(grid.whole(part.shape), part)
-        with devices.moving(values.dtype):
+        with unchecked(values.dtype):
             return np.array_equal([np.asarray(block.finish()) for block in blocks], values)
     except (RuntimeError, AttributeError, TypeError, ValueError):
         return False

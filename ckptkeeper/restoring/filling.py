@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,70 +13,134 @@ import numpy as np
 from jax.sharding import Sharding
 
 from ckptkeeper.arrays import devices, shardings
+from ckptkeeper.errors import StateMismatch
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.format.checksums import TRAILER
+from ckptkeeper.format.contents import label
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.memory.projection import LARGEST_CHUNK, Projection
 from ckptkeeper.restoring import blocks
-from ckptkeeper.restoring.matching import Wanted
+from ckptkeeper.restoring.fitting import Destinations
+from ckptkeeper.restoring.matching import ArrayPlan
 from ckptkeeper.storage import useful_threads
 from ckptkeeper.threads import batches, map_parallel
 from ckptkeeper.units import MiB
 
+T = TypeVar("T")
+
 _SMALL = 2 * MiB
+"""An array up to this size is put together in host memory, in a batch with others."""
 
 _Shards = list[tuple[grid.Region, Any]]
 
 
 def read_arrays(
     checkpoint: Checkpoint,
-    arrays: list[Wanted],
+    plans: list[ArrayPlan],
     files: list[str],
+    destinations: Destinations,
     projection: Projection,
     progress: Callable[[int], object],
-) -> None:
-    """Sets each array's result, and checks `files`. Reads only the chunks that local shards overlap, each once."""
+) -> dict[ArrayPlan, Any]:
+    """Returns each plan's array, and checks `files`. Reads only the chunks that local shards overlap, each once."""
     # The largest chunks go first: each keeps one thread busy, and may need memory that the state has not yet taken.
-    large = sorted((one for one in arrays if one.leaf.nbytes > _SMALL), key=lambda one: -one.leaf.chunk_bytes)
-    small = [wanted for wanted in arrays if wanted.leaf.nbytes <= _SMALL]
-    (shards,) = map_parallel(_large_shards, [large], 1) if large else ({},)  # outside the caller's mesh
-    buffer, finishing = chunks.ThreadBuffer(), threading.Lock()
-    room = _Room(projection.working_bytes // projection.demand.chunk_copies)
-    threads = useful_threads(checkpoint.store, len(arrays) + len(files), projection.demand.bytes)
+    large = sorted((plan for plan in plans if plan.leaf.nbytes > _SMALL), key=lambda plan: -plan.leaf.chunk_bytes)
+    small = [plan for plan in plans if plan.leaf.nbytes <= _SMALL]
+    large_shards = _outside_mesh(_large_shards, large, destinations) if large else {}
+    reader, finishing = _ChunkReader(checkpoint, projection, progress), threading.Lock()
+    threads = useful_threads(checkpoint.store, len(plans) + len(files), projection.demand.bytes)
     if projection.demand.fixed_chunk <= LARGEST_CHUNK + TRAILER:  # a larger one must not hold back all the others
         threads = min(threads, projection.threads)
+    results: dict[ArrayPlan, Any] = {}
 
-    def read(wanted: Wanted, cell: grid.Shape, needing: _Shards) -> None:
-        def take(area: grid.Region, values: np.ndarray) -> None:
-            for shard, block in needing:
-                if (common := grid.overlap(area, shard)) is not None:
-                    block.put(grid.within(common, shard), grid.view(values, grid.within(common, area)))
-            progress(math.prod(grid.extent(area)) * values.itemsize)
-
-        with room.taken(checkpoint.piece_bytes(wanted.item, wanted.leaf)):
-            checkpoint.read_chunk(wanted.item, wanted.leaf, cell, buffer, take)
-
-    def read_small(batch: list[Wanted]) -> None:
-        own = {wanted: _numpy_shards(wanted) or _small_shards(wanted) for wanted in batch}
-        for wanted in batch:
-            for cell, needing in _cells(wanted, own[wanted]).items():
-                read(wanted, cell, needing)
+    def read_small(batch: list[ArrayPlan]) -> None:
+        shards = {}
+        for plan in batch:
+            number = reader.inexact_number(plan) if plan.only_if_exact else None
+            if number is not None:
+                results[plan] = number
+                continue
+            shards[plan] = _numpy_shards(plan, destinations) or _small_shards(plan)
+            for cell, overlapping in _shards_by_cell(plan, shards[plan]).items():
+                reader.read(plan, cell, overlapping)
         with finishing:  # it is all Python, so two at once would only fight for the GIL
-            _finish(own)
+            results.update(_finish(shards))
 
-    def share_of_batch(wanted: Wanted) -> float:
+    def share_of_batch(plan: ArrayPlan) -> float:
         """There are enough batches to keep the threads busy, and none holds more than a few MiB."""
-        size = wanted.leaf.nbytes * (len(wanted.sharding.addressable_devices) if wanted.sharding else 1)
+        size = plan.leaf.nbytes * (len(plan.sharding.addressable_devices) if plan.sharding else 1)
         return max(size / _SMALL, threads / len(small), 1 / 64)
 
-    tasks = [functools.partial(read, w, *entry) for w in large for entry in _cells(w, shards[w]).items()]
+    tasks = [
+        functools.partial(reader.read, plan, cell, overlapping)
+        for plan in large
+        for cell, overlapping in _shards_by_cell(plan, large_shards[plan]).items()
+    ]
     tasks += [functools.partial(read_small, batch) for batch in batches(small, share_of_batch, 1)]
     tasks += [functools.partial(checkpoint.check_file, key) for key in files]
     map_parallel(lambda task: task(), tasks, threads)
-    map_parallel(_finish, [shards] if shards else [], 1)
+    if large:
+        results.update(_outside_mesh(_finish, large_shards))
+    return results
 
 
-class _Room:
+def check_arrays(checkpoint: Checkpoint, plans: list[ArrayPlan], files: list[str], projection: Projection) -> None:
+    """Reads what `read_arrays` would, and raises what it would, but keeps nothing."""
+    reader = _ChunkReader(checkpoint, projection, lambda _: None)
+    tasks = [functools.partial(checkpoint.check_file, key) for key in files]
+    for plan in plans:
+        areas = _areas(plan).values() if plan.sharding else [grid.whole(plan.leaf.shape)]
+        cells = {cell for area in areas for cell in grid.cells(area, plan.leaf.chunk)}
+        tasks += [functools.partial(reader.read, plan, cell, []) for cell in cells]
+    map_parallel(lambda task: task(), tasks, projection.threads)
+
+
+class _ChunkReader:
+    """Copies chunks into the shards that they overlap, from any number of threads."""
+
+    def __init__(self, checkpoint: Checkpoint, projection: Projection, progress: Callable[[int], object]) -> None:
+        self._checkpoint, self._progress = checkpoint, progress
+        self._buffer = chunks.ThreadBuffer()
+        self._in_flight = _ByteLimit(projection.working_bytes // projection.demand.chunk_copies)
+
+    def read(self, plan: ArrayPlan, cell: grid.Shape, shards: _Shards) -> None:
+        def take(area: grid.Region, values: np.ndarray) -> None:
+            if values.dtype != plan.dtype:
+                self._refuse_overflow(plan, grid.view(values, grid.within(area, area)))
+            for shard, block in shards:
+                common = grid.overlap(area, shard)
+                if common is not None:
+                    block.put(grid.within(common, shard), grid.view(values, grid.within(common, area)))
+            self._progress(math.prod(grid.extent(area)) * values.itemsize)
+
+        with self._in_flight.taken(self._checkpoint.piece_bytes(plan.item, plan.leaf)):
+            self._checkpoint.read_chunk(plan.item, plan.leaf, cell, self._buffer, take)
+
+    def inexact_number(self, plan: ArrayPlan) -> Any:
+        """The stored number, if converting it to the plan's dtype would change it. Otherwise None."""
+        pieces: list[Any] = []
+        self._checkpoint.read_chunk(plan.item, plan.leaf, (), self._buffer, lambda _, one: pieces.append(one[()]))
+        number = pieces[-1]
+        with np.errstate(all="ignore"):
+            converted = number.astype(plan.dtype)
+        if converted.item() == number.item() or (np.isnan(converted) and np.isnan(number)):
+            return None
+        return number.item() if plan.leaf.kind == "scalar" else number
+
+    def _refuse_overflow(self, plan: ArrayPlan, values: np.ndarray) -> None:
+        """A cast may round, but an integer that wraps round is another number altogether."""
+        if values.dtype.kind not in "iu" or plan.dtype.kind not in "iu":
+            return
+        limits = np.iinfo(plan.dtype)
+        for value in (int(values.min()), int(values.max())):
+            if not limits.min <= value <= limits.max:
+                raise StateMismatch(
+                    f"{label(plan.item, plan.leaf.path)} of {self._checkpoint.path} holds {value}, which does not "
+                    f"fit in {plan.dtype}. Give the target a NumPy array or a dtype that is wide enough."
+                )
+
+
+class _ByteLimit:
     """Limits the bytes of the chunks in flight. A chunk that is alone always fits."""
 
     def __init__(self, size: int) -> None:
@@ -95,33 +159,39 @@ class _Room:
                 self._changed.notify_all()
 
 
-def _large_shards(arrays: list[Wanted]) -> dict[Wanted, _Shards]:
-    shards = {wanted: _numpy_shards(wanted) for wanted in arrays}
-    by_device: dict[devices.Device, list[tuple[Wanted, grid.Region]]] = {}
-    for wanted in arrays:
-        for device, area in _areas(wanted).items():
-            by_device.setdefault(device, []).append((wanted, area))
+def _outside_mesh(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls it on a new thread, where the caller's mesh and trace do not apply."""
+    (result,) = map_parallel(lambda _: function(*arguments), [None], 1)
+    return result
+
+
+def _large_shards(plans: list[ArrayPlan], destinations: Destinations) -> dict[ArrayPlan, _Shards]:
+    shards = {plan: _numpy_shards(plan, destinations) for plan in plans}
+    by_device: dict[devices.Device, list[tuple[ArrayPlan, grid.Region]]] = {}
+    for plan in plans:
+        for device, area in _areas(plan).items():
+            by_device.setdefault(device, []).append((plan, area))
     for device, parts in by_device.items():
-        made = blocks.large_blocks([(grid.extent(area), wanted.dtype) for wanted, area in parts], device)
-        for (wanted, area), block in zip(parts, made, strict=True):
-            shards[wanted].append((area, block))
+        made = blocks.large_blocks([(grid.extent(area), plan.dtype) for plan, area in parts], device)
+        for (plan, area), block in zip(parts, made, strict=True):
+            shards[plan].append((area, block))
     return shards
 
 
-def _numpy_shards(wanted: Wanted) -> _Shards:
-    if wanted.form == "jax":
+def _numpy_shards(plan: ArrayPlan, destinations: Destinations) -> _Shards:
+    if plan.form == "jax":
         return []
-    array = np.empty(wanted.leaf.shape, wanted.dtype) if wanted.into is None else wanted.into
+    array = destinations[plan] if plan in destinations else np.empty(plan.leaf.shape, plan.dtype)
     return [(grid.whole(array.shape), blocks.NumpyBlock(array))]
 
 
-def _small_shards(wanted: Wanted) -> _Shards:
-    areas = _areas(wanted).items()
-    return [(area, blocks.SmallBlock(grid.extent(area), wanted.dtype, one, wanted.committed)) for one, area in areas]
+def _small_shards(plan: ArrayPlan) -> _Shards:
+    areas = _areas(plan).items()
+    return [(area, blocks.SmallBlock(grid.extent(area), plan.dtype, one, plan.committed)) for one, area in areas]
 
 
-def _areas(wanted: Wanted) -> dict[devices.Device, grid.Region]:
-    return _local_areas(wanted.sharding, wanted.leaf.shape) if wanted.sharding else {}
+def _areas(plan: ArrayPlan) -> dict[devices.Device, grid.Region]:
+    return _local_areas(plan.sharding, plan.leaf.shape) if plan.sharding else {}
 
 
 @functools.lru_cache(maxsize=256)
@@ -129,37 +199,42 @@ def _local_areas(sharding: Sharding, shape: grid.Shape) -> dict[devices.Device, 
     return {one: area for one, area in shardings.areas(sharding, shape).items() if one in sharding.addressable_devices}
 
 
-def _cells(wanted: Wanted, shards: _Shards) -> dict[grid.Shape, _Shards]:
-    needing: dict[grid.Shape, _Shards] = {}
-    for shard in shards:
-        for cell in grid.cells(shard[0], wanted.leaf.chunk):
-            needing.setdefault(cell, []).append(shard)
-    return needing
+def _shards_by_cell(plan: ArrayPlan, shards: _Shards) -> dict[grid.Shape, _Shards]:
+    """For each chunk that is needed, the shards that it overlaps."""
+    overlapping: dict[grid.Shape, _Shards] = {}
+    for area, block in shards:
+        for cell in grid.cells(area, plan.leaf.chunk):
+            overlapping.setdefault(cell, []).append((area, block))
+    return overlapping
 
 
-def _finish(shards: dict[Wanted, _Shards]) -> None:
-    with devices.moving(*(wanted.dtype for wanted in shards if wanted.sharding)):
-        for wanted, own in shards.items():
-            wanted.result = _assembled(wanted, [block.finish() for _, block in own])
-        jax.block_until_ready([wanted.result for wanted in shards if wanted.sharding])
+def _finish(shards: dict[ArrayPlan, _Shards]) -> dict[ArrayPlan, Any]:
+    with blocks.unchecked(*(plan.dtype for plan in shards if plan.sharding)):
+        results = {plan: _assembled(plan, [block.finish() for _, block in own]) for plan, own in shards.items()}
+        jax.block_until_ready([result for plan, result in results.items() if plan.sharding])
+    return results
 
 
-def _assembled(wanted: Wanted, parts: list[Any]) -> Any:
-    leaf, sharding, value = wanted.leaf, wanted.sharding, parts[0]
+def _assembled(plan: ArrayPlan, parts: list[Any]) -> Any:
+    leaf, sharding, value = plan.leaf, plan.sharding, parts[0]
+    if plan.form == "scalar":
+        return value.item()
+    if plan.form == "numpy_scalar":
+        return value[()]
     if sharding is None:
-        return value.item() if wanted.form == "scalar" else value[()] if wanted.form == "numpy_scalar" else value
-    if wanted.committed and not (value.committed and value.sharding == sharding):
-        value = jax.make_array_from_single_device_arrays(leaf.shape, sharding, [_as_shard(p, wanted) for p in parts])
+        return value
+    if plan.committed and not (value.committed and value.sharding == sharding):
+        value = jax.make_array_from_single_device_arrays(leaf.shape, sharding, [_as_shard(p, plan) for p in parts])
     if (leaf.weak_type or leaf.kind == "scalar") and leaf.dtype != "bool":
-        value = _weakened(value, wanted.committed)
-    return jax.random.wrap_key_data(value, impl=wanted.key_impl) if wanted.key_impl else value
+        value = _weakened(value, plan.committed)
+    return jax.random.wrap_key_data(value, impl=plan.key_impl) if plan.key_impl else value
 
 
-def _as_shard(part: jax.Array, wanted: Wanted) -> jax.Array:
-    assert wanted.sharding
-    if part.sharding.memory_kind != wanted.sharding.memory_kind:
-        part = jax.device_put(part, devices.sharding_on(*part.devices(), memory_kind=wanted.sharding.memory_kind))
-    shape = wanted.sharding.shard_shape(wanted.leaf.shape)  # `pmap` drops the mapped axis from its shards
+def _as_shard(part: jax.Array, plan: ArrayPlan) -> jax.Array:
+    assert plan.sharding
+    if part.sharding.memory_kind != plan.sharding.memory_kind:
+        part = jax.device_put(part, devices.sharding_on(*part.devices(), memory_kind=plan.sharding.memory_kind))
+    shape = plan.sharding.shard_shape(plan.leaf.shape)  # `pmap` drops the mapped axis from its shards
     return part if part.shape == shape else part.reshape(shape)
 
 

@@ -1,22 +1,22 @@
 """Restoring a checkpoint inside the memory budget, with or without a Keeper."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from ckptkeeper.config.settings import Settings
-from ckptkeeper.errors import InsufficientMemory
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.memory.preflight import Preflight
-from ckptkeeper.restoring import filling, fitting
-from ckptkeeper.restoring.matching import Options
+from ckptkeeper.restoring import filling, fitting, initial
+from ckptkeeper.restoring.matching import ArrayPlan, Options
 from ckptkeeper.restoring.progress import progress_bar
-from ckptkeeper.restoring.request import Request
+from ckptkeeper.restoring.request import Request, Sources
 from ckptkeeper.restoring.targets import Target
 from ckptkeeper.run.opening import StepChoice, locate, read_folder, read_step, step_number
 from ckptkeeper.run.run import Run
 from ckptkeeper.storage import Location, open_store
-from ckptkeeper.units import Size, format_size
+from ckptkeeper.units import Size
 
 log = logging.getLogger("ckptkeeper")
 
@@ -38,7 +38,7 @@ def load(
     host_budget: Size = "auto",
     memory_limit: Size | None = None,
 ) -> Any:
-    """Restores without a Keeper: it takes no writer's lock, and works on read-only storage.
+    """Returns a saved state, without a Keeper. It works beside a live trainer, and on read-only storage.
 
     Args:
         path: A run, a step or an item, written by ckptkeeper or by stock Orbax.
@@ -53,13 +53,26 @@ def load(
         in_place: Overwrites the target's NumPy arrays and deletes its JAX arrays, so that no second state is held.
         host_budget: A ceiling on the host memory that reading takes.
         memory_limit: A cap on the job's total memory, on top of the limits that are detected.
+
+    Returns:
+        The state. If the step has several items, an `Items`, unless the target is a dict.
+
+    Raises:
+        NoCheckpoint: There is no such run, step, item or subtree.
+        StateMismatch: The target does not match the saved state. It lists every difference.
+        DamagedCheckpoint: The step is damaged. `load` never falls back to an older one.
+        InsufficientMemory: The state does not fit on the host or on its devices.
+
+    Example::
+
+        params = ck.load("runs/base", step="best", subtree="params", dtype=jnp.bfloat16)
     """
     store, folder, item = locate(open_store(path))
     preflight = Preflight(store, Settings.parse({"host_budget": host_budget, "memory_limit": memory_limit}))
-    options, wanted, run = Options(shardings, partial, cast, dtype, numpy, in_place), Target(target), Run(store)
+    options, outline, run = Options(shardings, partial, cast, dtype, numpy, in_place), Target(target), Run(store)
 
     def read(checkpoint: Checkpoint) -> Any:
-        return restore(checkpoint, wanted, options, preflight, item=item, subtree=subtree)
+        return restore(checkpoint, outline, options, preflight, item=item, subtree=subtree)
 
     if folder is None:
         return read_step(run, step, read).value
@@ -79,37 +92,88 @@ def restore(
     subtree: str | None = None,
     resuming: bool = False,
 ) -> Any:
-    """When `resuming`, the target must cover the whole state, and gives up its memory if two states do not fit.
+    """Matches `target` against an open checkpoint, and reads the result.
 
+    When `resuming`, the target is an initial state, which gives up its JAX arrays if two states do not fit.
     The processes of `cluster` share the checking of the files that are not chunks, so they must share their errors.
     """
-    request = Request(checkpoint, target, options, item, subtree, every_item=resuming)
+    path, foreign = checkpoint.path, not checkpoint.checksummed
+    request = Request(
+        path, checkpoint.items, target, options, item=item, subtree=subtree, resuming=resuming, foreign=foreign
+    )
+    _report_gaps(path, request, resuming)
+    if resuming:
+        for slot in (plan.slot for plan in request.arrays):
+            if slot and not (options.in_place and slot.kind == "numpy"):
+                slot.release()
+        missing = initial.new_leaves(target, request.missing, options.shardings)
+    else:
+        missing = {leaf_path: slot.value() for leaf_path, slot in request.missing.items()}
     # A step is fit to resume from only if the items that no state holds are intact too.
     files = [key for key, _ in checkpoint.files(checkpoint.items if resuming else request.items)]
-    arrays, in_place = request.wanted, options.in_place
-    projection = preflight.restore(checkpoint.path, fitting.demand(checkpoint, arrays))
-    if resuming and not in_place and (not projection.ok or fitting.device_shortfall(arrays)):
-        log.info("There is no room for two states, so the restored one takes the memory of the one given to resume.")
-        in_place = True
-    if in_place:
-        fitting.take_over_targets(arrays)
-        projection = preflight.restore(checkpoint.path, fitting.demand(checkpoint, arrays))
-    projection.check()
-    if shortfall := fitting.device_shortfall(arrays):
-        device, need, free = shortfall
-        raise InsufficientMemory(
-            f"Cannot restore {checkpoint.path}: it needs {format_size(need)} on {device}, and {format_size(free)} is "
-            "free. Spread it with shardings=NamedSharding(mesh, PartitionSpec(...)) or a tree of those, or pass "
-            "numpy=True."
+    own_files = files[cluster.process :: cluster.processes]
+    arrays = _read(checkpoint, request.arrays, own_files, preflight, options.in_place, resuming)
+    return request.result(Sources(checkpoint, arrays, missing))
+
+
+def _read(
+    checkpoint: Checkpoint,
+    plans: list[ArrayPlan],
+    files: list[str],
+    preflight: Preflight,
+    in_place: bool,
+    resuming: bool,
+) -> dict[ArrayPlan, Any]:
+    """Makes room for the arrays and reads them. If that fails, a note on the error says what became of the target."""
+    path = checkpoint.path
+    destinations = fitting.numpy_destinations(plans) if in_place else {}
+    demand = fitting.demand(checkpoint, plans, destinations)
+    projection = preflight.restore(path, demand)
+    refusal = projection.refusal or fitting.device_refusal(path, plans)
+    if destinations:  # what is overwritten cannot be had back, so the step is checked first
+        filling.check_arrays(checkpoint, plans, files, projection)
+    changes = []
+    try:
+        deleted = fitting.delete_jax_targets(plans) if in_place or (resuming and refusal) else 0
+        if deleted:
+            if not in_place:
+                log.info("There is no room for two states, so the JAX arrays that resume was given are deleted.")
+            changes.append(f"{deleted} of the target's JAX arrays were deleted to make room.")
+            projection = preflight.restore(path, demand)
+            refusal = projection.refusal or fitting.device_refusal(path, plans)
+        if refusal:
+            raise refusal
+        if destinations:
+            changes.append("The target's NumPy arrays may be partly overwritten.")
+        with progress_bar("Restoring", demand.bytes) as advance:
+            return filling.read_arrays(checkpoint, plans, files, destinations, projection, advance)
+    except BaseException as error:
+        for change in changes:
+            error.add_note(change)
+        raise
+
+
+def _report_gaps(path: str, request: Request, resuming: bool) -> None:
+    """Logs what the result will lack. Loading only a part of a step is no cause for a warning."""
+    if request.missing or request.unused:
+        unfilled = _counted([repr("/".join(leaf_path)) for leaf_path in request.missing])
+        log.log(
+            logging.WARNING if request.missing or resuming else logging.INFO,
+            "%s is restored in part. Arrays read: %d. Left as in the target: %s. Saved but not used: %s.",
+            path,
+            len(request.arrays),
+            unfilled,
+            _counted(request.unused),
         )
-    if defaulted := sum(wanted.defaulted for wanted in arrays):
+    displaced = sum(plan.lost_its_devices for plan in request.arrays)
+    if displaced:
         log.warning(
             "%d arrays of %s were saved on other devices, and go to the default device. Pass shardings= to place them.",
-            defaulted,
-            checkpoint.path,
+            displaced,
+            path,
         )
-    if request.absent:
-        log.info("%s lacks %d of the target's leaves, which stay as they are.", checkpoint.path, len(request.absent))
-    with progress_bar("Restoring", projection.demand.bytes) as advance:
-        filling.read_arrays(checkpoint, arrays, files[cluster.process :: cluster.processes], projection, advance)
-    return request.result()
+
+
+def _counted(names: Sequence[str]) -> str:
+    shown = [*names[:5], "..."] if len(names) > 5 else names
+    return f"{len(names)} ({', '.join(shown)})" if names else "0"

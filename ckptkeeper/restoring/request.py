@@ -1,127 +1,270 @@
-"""One restore: which items it covers, and the tree that it returns."""
+"""Matching a target against a step's items: what to read, every way in which they differ, and the result's shape."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+from jax.sharding import Sharding
 from msgspec.structs import replace
 
-from ckptkeeper.arrays import tree
+from ckptkeeper.arrays import shardings, tree
 from ckptkeeper.arrays.items import Items
 from ckptkeeper.errors import NoCheckpoint, StateMismatch, bulleted
-from ckptkeeper.format.contents import DEFAULT_ITEM, Leaf
+from ckptkeeper.format.contents import DEFAULT_ITEM, EMPTY_KINDS, Item, Leaf, label
 from ckptkeeper.format.reading import Checkpoint
-from ckptkeeper.restoring.matching import Matcher, Options, Wanted
-from ckptkeeper.restoring.targets import Target, TargetTree
+from ckptkeeper.restoring.matching import ArrayPlan, Difference, LeafMatcher, Options, Remedy
+from ckptkeeper.restoring.targets import Slot, Target, TargetTree
 
-ADVICE = "To allow other dtypes, pass cast=True to restore or load; for missing or extra leaves, partial=True."
+ADVICE = "To allow missing or extra leaves, pass partial=True."
+_ADVICE: dict[Remedy, str] = {
+    "partial": ADVICE,
+    "cast": "To convert to the target's dtypes, pass cast=True.",
+    "shape": "No option changes a shape: give the target the saved shapes, or load without one and resize the arrays.",
+}
 _BARE_ITEMS = (DEFAULT_ITEM, "pytree", "state")  # the last two are what Orbax's v1 API calls its one item
 
 
+class Sources(NamedTuple):
+    """What the result is built from."""
+
+    checkpoint: Checkpoint
+    arrays: Mapping[ArrayPlan, Any]
+    missing: Mapping[tree.Path, Any]
+    """A value for each of `Request.missing`."""
+
+
+_Builder = Callable[[Sources], Any]
+_Part = ArrayPlan | _Builder
+
+
 class Request:
-    """Matches a target against a checkpoint. Once `wanted` has been read, `result` builds the state."""
+    """Reads nothing but metadata. Raises StateMismatch, listing every difference, unless the target matches."""
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        path: str,
+        stored: Mapping[str, Item],
         target: Target,
         options: Options,
+        *,
         item: str | None = None,
         subtree: str | None = None,
-        every_item: bool = False,
+        resuming: bool = False,
+        foreign: bool = False,
     ) -> None:
-        self._checkpoint = checkpoint
-        self._matcher = matcher = Matcher(options)
-        stored = checkpoint.items
-        item, self._subtree = self._narrow(item, subtree)
-        if item is None and not target.is_items and len(stored) == 1:
-            only = next(iter(stored))
-            is_bare = only == DEFAULT_ITEM or (only in _BARE_ITEMS and not checkpoint.checksummed)
-            item = only if is_bare or (target.whole and list(target.by_name) != [only]) else None
+        """When `resuming`, the target is an initial state, and must cover every tree. Orbax wrote a `foreign` step."""
+        self.arrays: list[ArrayPlan] = []
+        self.missing: dict[tree.Path, Slot] = {}
+        """The target's leaves that the step lacks, by their paths in the target."""
+        self.unused: list[str] = []
+        """The names of the stored leaves that the target lacks."""
+        self._path, self._stored, self._options, self._resuming = path, stored, options, resuming
+        self._matcher = LeafMatcher(options, resuming)
+        self._shardings = shardings.by_path(options.shardings)
+        self._unused_shardings = set(self._shardings) - {()}
+        self._problems: list[tuple[str, Remedy]] = []
 
-        targets: dict[str, TargetTree | None]
-        if item is not None:
-            targets, self._wrap = {item: target.whole}, lambda **items: items[item]
-        elif target.whole and not (target.by_name and target.by_name.keys() & stored.keys()):
-            raise StateMismatch(
-                f"{checkpoint.path} has the items {sorted(stored)}. Give the target as ck.Items(name=...)."
-            )
-        else:
-            targets = dict(target.by_name) or dict.fromkeys(stored)
-            self._wrap = dict if target.whole else Items
-        if every_item:
-            forgotten = [name for name in stored if name not in targets and stored[name].kind == "tree"]
-            matcher.problems += [f"item {name!r}: in the checkpoint, but not in the target" for name in forgotten]
-
-        self._builders = {
-            name: self._plan(name, one, () if item else (name,), options) for name, one in targets.items()
-        }
+        item, self._subtree = self._split_subtree(item, subtree)
+        self._single_item = item or self._implied_item(target, foreign)
+        self._container: Callable[..., Any] = dict if target.whole else Items
+        targets = self._item_targets(target)
         self.items = [name for name in targets if name in stored]
-        self.wanted, self.absent = matcher.wanted, matcher.absent
-        problems = matcher.problems or matcher.unused_shardings()
-        if options.partial and self.absent and not self.wanted:
-            problems = [*problems, f"none of the target's leaves, such as {self.absent[0]}, is in the checkpoint"]
-        if problems:
-            raise StateMismatch(bulleted(f"{checkpoint.path} does not match the target:", problems, ADVICE))
+        self._builders = {name: self._plan_item(name, one) for name, one in targets.items()}
+        for name in stored if resuming else ():
+            if name not in targets and stored[name].kind == "tree":
+                self._leave_unused(f"item {name!r}")
+        self._raise_problems()
 
-    def result(self) -> Any:
-        return self._wrap(**{name: build() for name, build in self._builders.items()})
+    def result(self, sources: Sources) -> Any:
+        built = {name: build(sources) for name, build in self._builders.items()}
+        return built[self._single_item] if self._single_item else self._container(**built)
 
-    def _narrow(self, item: str | None, subtree: str | None) -> tuple[str | None, str]:
-        """A subtree's path may start with its item."""
-        stored, path = self._checkpoint.items, (subtree or "").strip("/")
+    # Which items
+
+    def _split_subtree(self, item: str | None, subtree: str | None) -> tuple[str | None, str]:
+        """Returns the item and the path in it, since a subtree's path may start with its item."""
+        stored, path = self._stored, (subtree or "").strip("/")
         if path and item is None:
             first, _, rest = path.partition("/")
             item, path = (first, rest) if first in stored or len(stored) > 1 else (next(iter(stored)), path)
         if item is not None and item not in stored:
-            raise NoCheckpoint(f"{self._checkpoint.path} has no item {item!r}. Its items are {sorted(stored)}.")
+            raise NoCheckpoint(f"{self._path} has no item {item!r}. Its items are {sorted(stored)}.")
         return item, path
 
-    def _plan(self, name: str, target: TargetTree | None, prefix: tree.Path, options: Options) -> Callable[[], Any]:
-        checkpoint, item = self._checkpoint, self._checkpoint.items.get(name)
-        is_blank = target is None or target.is_stateless
+    def _implied_item(self, target: Target, foreign: bool) -> str | None:
+        """The step's only item, if the result is that item itself and not a collection of items."""
+        if target.is_items or len(self._stored) != 1:
+            return None
+        (only,) = self._stored
+        is_bare = only == DEFAULT_ITEM or (foreign and only in _BARE_ITEMS)
+        return only if is_bare or (target.whole and target.names != [only]) else None
+
+    def _item_targets(self, target: Target) -> Mapping[str, TargetTree | None]:
+        if self._single_item:
+            return {self._single_item: target.whole}
+        if target.whole and not any(name in self._stored for name in target.names):
+            raise StateMismatch(
+                f"{self._path} has the items {sorted(self._stored)}. Give the target as ck.Items(name=...)."
+            )
+        return target.by_name or dict.fromkeys(self._stored)
+
+    # One item
+
+    def _plan_item(self, name: str, target: TargetTree | None) -> _Builder:
+        item = self._stored.get(name)
+        prefix = () if self._single_item else (name,)
         if item is None:
             assert target
-            if is_blank and target.slots[0].value() is None:
-                self._matcher.problems.append(
-                    f"item {name!r}: not in the checkpoint, which has {sorted(checkpoint.items)}"
-                )
-            return functools.partial(_unflatten, target, self._matcher.with_target(name, [], target, prefix))
+            if target.is_none and not self._resuming:
+                self._problem(f"item {name!r}: not in the checkpoint, which has {sorted(self._stored)}")
+            return self._match_tree(name, [], target, prefix)
+        if item.kind == "files":
+            return self._plan_files(name, target)
         if item.kind == "json":
             if target and any(slot.shape for slot in target.slots):
-                self._matcher.problems.append(f"item {name!r}: JSON in the checkpoint, but arrays in the target")
-            return functools.partial(checkpoint.read_json, name)
-        if item.kind == "files":
-            if target and not target.is_stateless:
-                self._matcher.problems.append(f"item {name!r}: plain files in the checkpoint, but a tree in the target")
-            folder = checkpoint.item_folder(name)
-            callback = target.slots[0].value() if target and target.is_stateless else None
-            return lambda: callback or checkpoint.store.local_path(folder) or checkpoint.store.path(folder)
+                self._problem(f"item {name!r}: JSON in the checkpoint, but arrays in the target")
+            return self._with_new_keys(lambda sources: sources.checkpoint.read_json(name), target)
         leaves = self._below_subtree(item.leaves)
-        if target is None or (is_blank and target.slots[0].value() is None):
-            values = self._matcher.without_target(name, leaves, prefix)
-            return lambda: tree.rebuild(zip(leaves, map(_resolved, values), strict=True))
-        return functools.partial(_unflatten, target, self._matcher.with_target(name, leaves, target, prefix))
+        # A JSON value may have grown freely, and is stored as a tree once it holds an array or a NumPy number.
+        if target is None or target.is_none or (target.is_json and (self._resuming or target.is_stateless)):
+            return self._with_new_keys(self._as_saved(name, leaves, prefix), target)
+        return self._match_tree(name, leaves, target, prefix)
+
+    def _plan_files(self, name: str, target: TargetTree | None) -> _Builder:
+        if target and not target.is_stateless:
+            self._problem(f"item {name!r}: plain files in the checkpoint, but a tree in the target")
+        elif target and target.as_given():
+            return _constant(target.as_given())  # the function that writes the files
+
+        def folder(sources: Sources) -> Any:
+            store, key = sources.checkpoint.store, sources.checkpoint.item_folder(name)
+            return store.local_path(key) or store.path(key)
+
+        return folder
+
+    def _with_new_keys(self, saved: _Builder, target: TargetTree | None) -> _Builder:
+        """In a partial resume, a JSON item gains the keys that only its initial value has."""
+        if target and target.is_json and self._resuming and self._options.partial:
+            return lambda sources: _merged(target.as_given(), saved(sources))
+        return saved
 
     def _below_subtree(self, leaves: list[Leaf]) -> list[Leaf]:
         if not self._subtree:
             return leaves
         found = []
         for leaf in leaves:
-            ends = (end for end in range(len(leaf.path) + 1) if "/".join(leaf.path[:end]) == self._subtree)
-            if end := next(ends, None):
-                found.append(replace(leaf, path=leaf.path[end:], keys=leaf.keys[end:], above=leaf.path[:end]))
+            for depth in range(1, len(leaf.path) + 1):  # a key may have a slash of its own
+                if "/".join(leaf.path[:depth]) == self._subtree:
+                    found.append(_below(leaf, depth))
+                    break
         if not found:
             tops = sorted({leaf.path[0] for leaf in leaves if leaf.path})
-            raise NoCheckpoint(
-                f"{self._checkpoint.path} has no subtree {self._subtree!r}. Its tree starts with {tops}."
-            )
+            raise NoCheckpoint(f"{self._path} has no subtree {self._subtree!r}. Its tree starts with {tops}.")
         return found
 
+    # One tree. `prefix` is the path from the root of the target, and of the `shardings` argument, to the tree.
 
-def _resolved(value: Any) -> Any:
-    return value.result if isinstance(value, Wanted) else value
+    def _as_saved(self, item: str, leaves: list[Leaf], prefix: tree.Path) -> _Builder:
+        """Builds dicts and lists."""
+        parts = [
+            _constant(tree.EMPTY_TYPES[leaf.kind]()) if leaf.kind in EMPTY_KINDS else self._leaf(item, leaf, prefix)
+            for leaf in leaves
+        ]
+        return lambda sources: tree.rebuild(zip(leaves, _built(parts, sources), strict=True))
+
+    def _match_tree(self, item: str, leaves: list[Leaf], target: TargetTree, prefix: tree.Path) -> _Builder:
+        """Builds the target's structure."""
+        grown = self._grown_containers(leaves, target)
+        stored = {leaf.path: leaf for leaf in leaves if leaf.kind not in EMPTY_KINDS}
+        parts: list[_Part] = []
+        for slot in target.slots:
+            self._sharding_given(prefix + slot.path)  # marks it as used
+            if slot.path in grown:
+                parts.append(self._as_saved(item, grown[slot.path], prefix + slot.path))
+                for leaf in grown[slot.path]:
+                    stored.pop(slot.path + leaf.path, None)
+            elif slot.kind == "other":
+                parts.append(_constant(slot.value()))
+                if slot.value() is ...:  # Orbax's mark for a leaf to skip
+                    stored.pop(slot.path, None)
+            elif slot.path in stored:
+                parts.append(self._leaf(item, stored.pop(slot.path), prefix, slot))
+            else:
+                parts.append(self._leave_unfilled(item, slot, prefix + slot.path))
+        for path in stored:
+            self._leave_unused(label(item, path))
+        return lambda sources: target.treedef.unflatten(_built(parts, sources))
+
+    def _grown_containers(self, leaves: list[Leaf], target: TargetTree) -> dict[tree.Path, list[Leaf]]:
+        """What was saved in the lists and dicts that are still empty in an initial state, by their paths."""
+        empty = {slot.path for slot in target.slots if self._resuming and type(slot.value()) in (list, dict)}
+        grown: dict[tree.Path, list[Leaf]] = {}
+        for leaf in leaves if empty else ():
+            for depth in range(len(leaf.path)):
+                if leaf.path[:depth] in empty:
+                    grown.setdefault(leaf.path[:depth], []).append(_below(leaf, depth))
+        return grown
+
+    def _leaf(self, item: str, leaf: Leaf, prefix: tree.Path, slot: Slot | None = None) -> _Part:
+        try:
+            matched = self._matcher.match(item, leaf, slot, self._sharding_given(prefix + leaf.path))
+        except Difference as difference:
+            self._problem(f"{label(item, leaf.path)}: {difference}", difference.remedy)
+            return _constant(None)
+        if isinstance(matched, str):
+            return _constant(matched)
+        self.arrays.append(matched)
+        return matched
+
+    def _sharding_given(self, path: tree.Path) -> Sharding | None:
+        prefix = shardings.longest_prefix(self._shardings, path)
+        if prefix is None:
+            return None
+        self._unused_shardings.discard(prefix)
+        return self._shardings[prefix]
+
+    # Differences
+
+    def _leave_unfilled(self, item: str, slot: Slot, path: tree.Path) -> _Builder:
+        self.missing[path] = slot
+        if not self._options.partial:
+            self._problem(f"{label(item, slot.path)}: in the target, but not in the checkpoint", "partial")
+        return lambda sources: sources.missing[path]
+
+    def _leave_unused(self, name: str) -> None:
+        self.unused.append(name)
+        if not self._options.partial:
+            self._problem(f"{name}: in the checkpoint, but not in the target", "partial")
+
+    def _problem(self, text: str, remedy: Remedy = None) -> None:
+        self._problems.append((text, remedy))
+
+    def _raise_problems(self) -> None:
+        matches_nothing = bool(self.missing and not self.arrays and not self._problems)
+        for path in sorted(self._unused_shardings) if not self._problems else ():
+            self._problem(f"shardings has {'/'.join(path)!r}, which is no part of the state")
+        if matches_nothing:
+            example = "/".join(next(iter(self.missing)))
+            self._problem(f"none of the target's leaves, such as {example!r}, is in the checkpoint")
+        if self._problems:
+            problems, remedies = zip(*self._problems, strict=True)
+            advice = " ".join(text for remedy, text in _ADVICE.items() if remedy in remedies)
+            raise StateMismatch(bulleted(f"{self._path} does not match the target:", list(problems), advice))
 
 
-def _unflatten(target: TargetTree, values: list[Any]) -> Any:
-    return target.treedef.unflatten(map(_resolved, values))
+def _constant(value: Any) -> _Builder:
+    return lambda _: value
+
+
+def _built(parts: list[_Part], sources: Sources) -> list[Any]:
+    return [sources.arrays[part] if isinstance(part, ArrayPlan) else part(sources) for part in parts]
+
+
+def _below(leaf: Leaf, depth: int) -> Leaf:
+    """The leaf as seen from `depth` levels down its path."""
+    return replace(leaf, path=leaf.path[depth:], keys=leaf.keys[depth:], above=leaf.above + leaf.path[:depth])
+
+
+def _merged(initial: Any, saved: Any) -> Any:
+    if not (isinstance(initial, dict) and isinstance(saved, dict)):
+        return saved
+    return initial | {key: _merged(initial.get(key), value) for key, value in saved.items()}

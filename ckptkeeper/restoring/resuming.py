@@ -1,17 +1,22 @@
-"""Finding and restoring the newest intact step, in agreement with the job's other processes."""
+"""Resuming from the newest intact step, in agreement with the job's other processes."""
 
 import logging
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ckptkeeper.arrays.tracking import Tracker
+from ckptkeeper.arrays.tracking import SavedStates, Tracker, read_states
+from ckptkeeper.errors import StateMismatch
+from ckptkeeper.format.contents import Item
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.memory.preflight import Preflight
-from ckptkeeper.restoring import targets
+from ckptkeeper.restoring import initial
 from ckptkeeper.restoring.loading import restore
 from ckptkeeper.restoring.matching import Options
-from ckptkeeper.restoring.targets import Target
+from ckptkeeper.restoring.request import Request
+from ckptkeeper.restoring.targets import Target, is_initializer
 from ckptkeeper.run.divergence import rewind_advice
 from ckptkeeper.run.opening import StepChoice, read_step
 from ckptkeeper.run.run import Run
@@ -23,11 +28,13 @@ log = logging.getLogger("ckptkeeper")
 
 
 class Resumer:
-    """Only the primary process has a `writer`."""
+    """A Keeper's reads. Only the primary process has a `writer`."""
 
     def __init__(self, store: Store, writer: Writer | None, cluster: Cluster, preflight: Preflight) -> None:
         self._store, self._writer, self._cluster, self._preflight = store, writer, cluster, preflight
         self._run = writer.run if writer else Run(store)
+        self._unchecked: tuple[Target, Options] | None = None
+        """What the last resume was given, until a save has been compared with it. It holds no array."""
 
     def resume(self, handed_over: list[Any], options: Options, tracker: Tracker) -> tuple[Any, int | None]:
         """Returns the newest intact step's state and number, or in an empty run the initial state and None.
@@ -35,16 +42,17 @@ class Resumer:
         `init` is taken out of `handed_over`, so that no caller's frame keeps it alive during the restore.
         """
         init = handed_over.pop()
-        is_function = targets.is_initializer(init)
-        if not self._cluster.on_primary("any step", self._has_steps):
-            return targets.placed(init() if is_function else init, options.shardings), None
-        target = Target(targets.outline(init) if is_function else init, weak=True)
-        del init
-        read = partial(self._read, target, options)
-        (state, tracked, problem), step, _ = read_step(self._run, None, read, fall_back=True, cluster=self._cluster)
-        self._cluster.agree("tracked", partial(tracker.restore, tracked, problem))
-        self._cluster.on_primary("settle", partial(self._settle, step))
-        return state, step.step
+        if self._cluster.on_primary("any step", self._has_steps):
+            target = initial.target_of(init, keep_function=options.partial) if is_initializer(init) else Target(init)
+            del init
+            state, number = self._resume_newest(target, options, tracker)
+        else:
+            state = init() if is_initializer(init) else init
+            target, state, number = Target(state), initial.placed(state, options.shardings), None
+            tracker.forget_saved()
+        target.release()
+        self._unchecked = target, options
+        return state, number
 
     def restore(self, target: Any, step: StepChoice, subtree: str | None, options: Options) -> tuple[Any, int]:
         """Returns one step's state and number. Never falls back to another step."""
@@ -55,6 +63,25 @@ class Resumer:
         found = read_step(self._run, step, read, cluster=self._cluster)
         return found.value, found.step.step
 
+    def check_first_save(self, items: Mapping[str, Item], step: int) -> None:
+        """Warns if a restart of this script would refuse the saved `items`. Only the first call after a resume looks.
+
+        It does not raise, because a step that needs a changed script is far better than no step.
+        """
+        unchecked, self._unchecked = self._unchecked, None
+        if unchecked is None:
+            return
+        target, options = unchecked
+        try:
+            Request(f"Step {step}", items, target, replace(options, partial=False), resuming=True)
+        except StateMismatch as mismatch:
+            log.warning(
+                "A restart will not resume %s as it is saved: the state is no longer like the one that resume was "
+                "given. Give the initial state the leaves, shapes and dtypes that training gives it. %s",
+                self._store.url,
+                str(mismatch),
+            )
+
     def _has_steps(self) -> bool:
         """Also warns if the step that the run saved last is no longer there."""
         steps, manifest = self._run.listing().steps, self._run.manifest()
@@ -63,16 +90,19 @@ class Resumer:
             log.warning("Step %d of %s has gone, and ckptkeeper did not delete it.", last_saved, self._store.url)
         return bool(steps)
 
-    def _read(self, target: Target, options: Options, checkpoint: Checkpoint) -> tuple[Any, bytes | None, str | None]:
-        state = restore(checkpoint, target, options, self._preflight, self._cluster, resuming=True)
-        saved_by, running = checkpoint.tracked_processes(), self._cluster.processes
-        if saved_by in (0, running):
-            return state, checkpoint.read_tracked(self._cluster.process) if saved_by else None, None
-        problem = (
-            f"{checkpoint.path} has tracked objects for {saved_by} processes, but this job has {running}. "
-            f"Resume with {saved_by}, or without track() to start the data afresh."
-        )
-        return state, None, problem
+    def _resume_newest(self, target: Target, options: Options, tracker: Tracker) -> tuple[Any, int | None]:
+        """Damaged steps are set aside only once an intact one is restored."""
+        cluster = self._cluster
+
+        def read(checkpoint: Checkpoint) -> tuple[Any, SavedStates]:
+            tracked = read_states(checkpoint, cluster.process, cluster.processes)  # first, so the preflight sees them
+            return restore(checkpoint, target, options, self._preflight, cluster, resuming=True), tracked
+
+        found = read_step(self._run, None, read, fall_back=True, cluster=cluster)
+        state, tracked = found.value
+        cluster.agree("tracked", partial(tracker.restore, tracked))
+        cluster.on_primary("settle", partial(self._settle, found.step))
+        return state, found.step.step
 
     def _settle(self, resumed: Step) -> None:
         assert self._writer

@@ -1,127 +1,139 @@
-"""What a caller wants back from a restore, described without holding on to its arrays."""
+"""What a caller wants back from a restore: a tree of slots, made from a state or from a function that builds one."""
 
-import logging
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import jax
-import numpy as np
 
-from ckptkeeper.arrays import shardings, tree
-from ckptkeeper.arrays.items import Items
+from ckptkeeper.arrays import kinds, shardings, tree
+from ckptkeeper.arrays.items import Items, is_json
 from ckptkeeper.format import grid
 
-log = logging.getLogger("ckptkeeper")
 
-
-@dataclass(frozen=True)
+@dataclass(slots=True, eq=False)
 class Slot:
     """One leaf of a target. A target may hold these in the place of arrays."""
 
     path: tree.Path
-    kind: Literal["jax", "numpy", "abstract", "scalar", "text", "other"]
-    """`other` holds no state, and is passed through."""
+    kind: kinds.KindName
     value: Callable[[], Any]
+    """Returns the caller's leaf, or None if that was released and has been freed."""
     shape: grid.Shape = ()
     dtype: Any = None
     """None takes the stored one."""
     sharding: jax.sharding.Sharding | None = None
+    """On an abstract mesh, it stands for the same placement on the current mesh."""
     committed: bool | None = None
+    weak_type: bool = False
+    follows_mesh: bool = False
+    """If it has no sharding, it takes the saved partition spec on the current mesh."""
+
+    def release(self) -> None:
+        """Lets the caller's array be freed, once the caller no longer refers to it."""
+        if self.kind in ("jax", "numpy") and isinstance(self.value, _Reference):
+            self.value.weaken()
+
+
+class _Reference:
+    """A reference that can be made weak. The copies of a slot share it."""
+
+    __slots__ = ("_strong", "_weak")
+
+    def __init__(self, value: Any) -> None:
+        self._strong = value
+        self._weak: Callable[[], Any] | None = None
+
+    def __call__(self) -> Any:
+        return self._weak() if self._weak else self._strong
+
+    def weaken(self) -> None:
+        if not self._weak:
+            self._weak, self._strong = weakref.ref(self._strong), None
 
 
 class TargetTree:
-    def __init__(self, target: Any, weak: bool) -> None:
+    """The target for one item."""
+
+    def __init__(self, target: Any, *, is_json: bool = False) -> None:
         nodes, self.treedef = tree.flatten(target)
-        self.slots = [_slot(node, weak) for node in nodes]
+        self.slots = [_slot(node) for node in nodes]
+        self.is_json = is_json
 
     @property
     def is_stateless(self) -> bool:
-        """None, or a callback in the place of an item."""
+        """Whether it is None, an empty container, or a callback in the place of an item."""
         return len(self.slots) == 1 and not self.slots[0].path and self.slots[0].kind == "other"
+
+    @property
+    def is_none(self) -> bool:
+        return self.is_stateless and self.slots[0].value() is None
+
+    def as_given(self) -> Any:
+        return self.treedef.unflatten(slot.value() for slot in self.slots)
 
 
 class Target:
-    def __init__(self, target: Any, *, weak: bool = False) -> None:
-        """If `weak`, the target's arrays are freed as soon as the caller lets go of them."""
+    """The target for a whole step. A plain dict may stand for one item, or for several by their names."""
+
+    def __init__(self, target: Any, init: Callable[[], Any] | None = None) -> None:
+        """`init` is the function that `target` was traced from. It gives values to leaves that a step lacks."""
+        self.init = init
         self.is_items = isinstance(target, Items)
-        self.whole = None if target is None or self.is_items else TargetTree(target, weak)
-        self.by_name = {}
-        if self.is_items or (type(target) is dict and all(isinstance(key, str) for key in target)):
-            self.by_name = {name: TargetTree(value, weak) for name, value in target.items()}
+        self.whole = None if target is None or self.is_items else TargetTree(target)
+        has_names = self.is_items or (type(target) is dict and all(isinstance(key, str) for key in target))
+        self.names = list(target) if has_names else []
+        if self.is_items:
+            self.by_name = {name: TargetTree(value, is_json=is_json(value)) for name, value in target.items()}
+
+    @functools.cached_property
+    def by_name(self) -> dict[str, TargetTree]:
+        slots = self.whole.treedef.unflatten(self.whole.slots) if self.whole else {}
+        return {name: TargetTree(slots[name]) for name in self.names}
+
+    def release(self) -> None:
+        """Lets go of all the caller's arrays, and of `init`."""
+        self.init = None
+        for item in [self.whole] if self.whole else self.by_name.values():
+            for slot in item.slots:
+                slot.release()
 
 
 def is_initializer(init: Any) -> bool:
-    """A model can be callable too, but it has array leaves."""
-    has_arrays = any(hasattr(leaf, "shape") and hasattr(leaf, "dtype") for leaf in jax.tree.leaves(init))
-    return isinstance(init, jax.tree_util.Partial) or (callable(init) and not has_arrays)
+    """Whether `init` is a function that makes a state. A model can be callable too, but it has array leaves."""
+    if isinstance(init, jax.tree_util.Partial):
+        return True
+    arrays = ("jax", "numpy", "abstract")
+    return callable(init) and not any(kinds.kind_of(leaf).name in arrays for leaf in jax.tree.leaves(init))
 
 
 def trace(init: Callable[[], Any]) -> Any:
     """What `init` would return, with ShapeDtypeStructs for the arrays that it computes."""
-    if hasattr(init, "eval_shape"):  # jitted, so this keeps its out_shardings
-        return init.eval_shape()
-    found: list[Any] = []
+    captured: list[Any] = []
 
-    def run() -> None:
+    def computed_leaves() -> list[Any]:
         leaves, treedef = jax.tree.flatten(init())
-        traced = [jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, jax.core.Tracer) else x for x in leaves]
-        found.extend((treedef, traced))
+        captured.extend((leaves, treedef))
+        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
-    jax.eval_shape(run)
-    treedef, leaves = found
-    found.clear()  # JAX's caches may keep `run` alive
-    return treedef.unflatten(leaves)
+    jaxpr = jax.make_jaxpr(computed_leaves)().jaxpr
+    leaves, treedef = captured
+    captured.clear()  # JAX's caches may keep the closure alive
+    outputs = zip(jaxpr.outvars, shardings.of_outputs(jaxpr), strict=True)
 
+    def next_output() -> jax.ShapeDtypeStruct:
+        variable, sharding = next(outputs)
+        aval: Any = variable.aval
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
-def outline(init: Callable[[], Any]) -> Any:
-    """Like `trace`, but an `init` that cannot be traced is run: it worked at the first start, and must at a resume."""
-    try:
-        return trace(init)
-    except Exception as error:
-        log.warning("init cannot be traced (%s), so it is run, and its result dropped.", type(error).__name__)
-    return init()
+    return treedef.unflatten(next_output() if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves)
 
 
-def _slot(node: tree.Node, weak: bool) -> Slot:
-    path, value = node.path, node.value
-    if isinstance(value, Slot):
-        return replace(value, path=path)
-    held = weakref.ref(value) if weak and isinstance(value, jax.Array | np.ndarray) else lambda: value
-    if isinstance(value, jax.Array):
-        return Slot(path, "jax", held, value.shape, value.dtype, value.sharding, value.committed)
-    if isinstance(value, np.ndarray):
-        return Slot(
-            path, "numpy", held, value.shape, value.dtype.newbyteorder("=") if not value.dtype.isnative else value.dtype
-        )
-    if isinstance(value, str):
-        return Slot(path, "text", held)
-    if isinstance(value, bool | int | float | complex | np.generic):
-        return Slot(path, "scalar", held, (), np.asarray(value).dtype)
-    if hasattr(value, "shape") and hasattr(value, "dtype") and not tree.empty_kind(value):
-        sharding = getattr(value, "sharding", None)
-        return Slot(
-            path,
-            "abstract",
-            held,
-            tuple(value.shape),
-            value.dtype,
-            sharding if shardings.is_concrete(sharding) else None,
-        )
-    return Slot(path, "other", held)
-
-
-def placed(state: Any, given: Any) -> Any:
-    """A fresh state, with its arrays where a resumed one's would be. `given` is a prefix tree of shardings."""
-    if given is None:
-        return state
-    by_path = shardings.by_path(given)
-    nodes, treedef = tree.flatten(state)
-
-    def put(node: tree.Node) -> Any:
-        prefix = shardings.longest_prefix(by_path, node.path)
-        is_array = isinstance(node.value, jax.Array | np.ndarray)
-        return jax.device_put(node.value, by_path[prefix]) if is_array and prefix is not None else node.value
-
-    return treedef.unflatten(map(put, nodes))
+def _slot(node: tree.Node) -> Slot:
+    if isinstance(node.value, Slot):
+        return replace(node.value, path=node.path)
+    kind = kinds.kind_of(node.value)
+    outline = kind.outline(node.value)
+    return Slot(node.path, kind.name, _Reference(node.value), *outline, follows_mesh=kind.name == "abstract")

@@ -8,9 +8,11 @@ from dataclasses import replace
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
+import msgspec
 import numpy as np
 import tenacity
 import tensorstore as ts
+from msgspec import structs
 
 from ckptkeeper.errors import DamagedCheckpoint, StorageError
 from ckptkeeper.format import chunks, grid
@@ -26,6 +28,33 @@ T = TypeVar("T")
 _DAMAGE = ("DATA_LOSS", "NOT_FOUND", "INVALID_ARGUMENT", "OUT_OF_RANGE", "FAILED_PRECONDITION")
 _OUTSIDE_FAULT = re.compile(r"OS error (?!2\b)\d|os_error_code='(?!2')|http_response_code='(?!404|416)")
 _DETAILS = re.compile(r" \[(?:source locations|\w+)=")
+_LOCATION = re.compile(r"[^:]*:(?P<folder>[^:]*):(?P<name>[^:]*):(?P<start>[0-9]+):(?P<size>[0-9]+)")
+
+
+# The parts of `tensorstore.ocdbt.dump` that are used.
+
+
+class _Root(msgspec.Struct):
+    location: str
+
+
+class _Version(msgspec.Struct):
+    root: _Root
+    root_height: int
+
+
+class _Manifest(msgspec.Struct):
+    versions: list[_Version]
+
+
+class _Entry(msgspec.Struct):
+    key: bytes
+    inline_value: bytes | None = None
+    indirect_value: str = ""
+
+
+class _Node(msgspec.Struct):
+    entries: list[_Entry]
 
 
 class Arrays:
@@ -37,16 +66,16 @@ class Arrays:
         self._layouts: dict[str, Layout] = {}
         self._opened: dict[str, Any] = {}
 
-    def describe(self, leaf: Leaf) -> None:
-        """Sets its dtype, shape and chunk."""
+    def described(self, leaf: Leaf) -> Leaf:
+        """The leaf with its dtype, shape and chunk shape."""
         metadata = self._value(join(leaf.name, "zarr.json" if self._zarr3 else ".zarray"))
-        if layout := metadata and read_layout(metadata.read(), self._zarr3):
+        layout = read_layout(metadata.read(), self._zarr3) if metadata else None
+        if layout:
             self._layouts[leaf.name] = layout
-            leaf.dtype, leaf.shape, leaf.chunk = layout.dtype, layout.shape, layout.chunk
-        else:
-            array = self._open(leaf)
-            leaf.dtype, leaf.shape = array.dtype.name, tuple(array.shape)
-            leaf.chunk = tuple(max(1, length) for length in array.chunk_layout.read_chunk.shape or ())
+            return structs.replace(leaf, dtype=layout.dtype, shape=layout.shape, chunk=layout.chunk)
+        array = self._open(leaf)
+        chunk = tuple(max(1, length) for length in array.chunk_layout.read_chunk.shape or ())
+        return structs.replace(leaf, dtype=array.dtype.name, shape=tuple(array.shape), chunk=chunk)
 
     def is_streamed(self, leaf: Leaf) -> bool:
         return leaf.name in self._layouts
@@ -56,37 +85,50 @@ class Arrays:
         if layout is None:
             take(area, self._read_area(leaf, area))
             return
-        value, whole = self._value(join(leaf.name, layout.key(cell))), grid.whole(leaf.shape)
-        chunk = value and streams.chunk_in(value, layout, cell)
-        # tensorstore knows what a missing chunk stands for.
+        value = self._value(join(leaf.name, layout.key(cell)))
+        chunk = streams.chunk_in(value, layout, cell) if value else None
         pieces = streams.decode(chunk, layout, buffer) if chunk else ((one, None) for one in streams.pieces(layout))
         for piece, values in pieces:
-            if (inside := grid.overlap(grid.moved(piece, area), whole)) is not None:  # an edge chunk is padded
+            inside = grid.overlap(grid.moved(piece, area), grid.whole(leaf.shape))  # an edge chunk is padded
+            if inside is not None:
+                # tensorstore knows whether a missing chunk stands for fill values, or is damage.
                 take(inside, self._read_area(leaf, inside) if values is None else values)
 
     def _value(self, key: str) -> Stream | None:
         if self._index is not None:
             return replace(self._index[key]) if key in self._index else None
+        file = join(self._folder, key)
         with suppress(FileNotFoundError):
-            return Stream(self._store, file := join(self._folder, key), 0, self._store.size(file))
+            return Stream(self._store, file, 0, self._store.size(file))
         return None
 
     def _read_index(self) -> dict[str, Stream]:
-        """Where an OCDBT database has its values. Empty unless its tree is one node, as Orbax's is."""
+        """Where an OCDBT database keeps each value. If it is empty, tensorstore reads every array.
+
+        tensorstore does not promise the form of its dump, so one that is not as expected gives an empty index. So
+        does a tree of more than one node, which Orbax does not write.
+        """
         base = ts.KvStore.open(self._store.kvstore(self._folder)).result()
-        versions = (ts.ocdbt.dump(base).result() or {}).get("versions")
-        if not versions or versions[-1]["root_height"] or "location" not in versions[-1]["root"]:
+        try:
+            root = msgspec.convert(ts.ocdbt.dump(base).result(), _Manifest).versions[-1]
+            if root.root_height:
+                return {}
+            entries = msgspec.convert(ts.ocdbt.dump(base, root.root.location).result(), _Node).entries
+        except (msgspec.ValidationError, IndexError, AttributeError, TypeError):
             return {}
         index = {}
-        for entry in ts.ocdbt.dump(base, versions[-1]["root"]["location"]).result()["entries"]:
-            key = entry["key"].decode(errors="replace")
-            if (data := entry.get("inline_value")) is not None:
+        for entry in entries:
+            key, data = entry.key.decode(errors="replace"), entry.inline_value
+            location = _LOCATION.fullmatch(entry.indirect_value)
+            if data is not None:
                 index[key] = Stream(self._store, join(self._folder, key), 0, len(data), data)
-                continue
-            _, folder, name, start, size = entry["indirect_value"].split(":")
-            if not stays_inside(file := unquote(folder + name)):
-                raise DamagedCheckpoint(f"{self._store.path(self._folder)} names a file outside its folder.")
-            index[key] = Stream(self._store, join(self._folder, file), int(start), int(start) + int(size))
+            elif location:
+                file, start = unquote(location["folder"] + location["name"]), int(location["start"])
+                if not stays_inside(file):
+                    raise DamagedCheckpoint(f"{self._store.path(self._folder)} names a file outside its folder.")
+                index[key] = Stream(self._store, join(self._folder, file), start, start + int(location["size"]))
+            else:
+                return {}
         return index
 
     @functools.cached_property
@@ -111,9 +153,14 @@ class Arrays:
         return np.asarray(self._attempt(leaf.name, lambda: part.read().result()))
 
     def _attempt(self, name: str, operation: Callable[[], T]) -> T:
+        """Tries twice if the data seems damaged, and four times if the storage fails."""
+
+        def is_last(state: Any) -> bool:
+            return state.attempt_number >= (2 if _is_damage(state.outcome.exception()) else 4)
+
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(ValueError),
-            stop=lambda state: state.attempt_number >= (2 if _is_damage(state.outcome.exception()) else 4),  # type: ignore[union-attr]
+            stop=is_last,
             wait=tenacity.wait_exponential(multiplier=0.1),
             reraise=True,
         )

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from ckptkeeper.errors import DamagedCheckpoint, StateMismatch
-from ckptkeeper.format import chunks, grid
+from ckptkeeper.format import chunks, grid, unreadable
 from ckptkeeper.format import orbax_files as orbax
-from ckptkeeper.format.checksums import decode_json, seen_twice
-from ckptkeeper.format.contents import DEFAULT_ITEM, Item, Leaf, LeafKind
+from ckptkeeper.format.checksums import decode_json, reread_if_damaged
+from ckptkeeper.format.contents import DEFAULT_ITEM, EMPTY_KINDS, Item, Leaf, LeafKind
 from ckptkeeper.format.foreign.arrays import Arrays
 from ckptkeeper.format.reading import Checkpoint, Take, read_orbax_json, stays_inside
 from ckptkeeper.storage import MARKER, Store, join
@@ -19,8 +19,10 @@ from ckptkeeper.units import MiB
 
 T = TypeVar("T")
 
-_MALLOC_MAPS_FROM = 32 * MiB
+_MMAP_THRESHOLD = 32 * MiB
 _KINDS: dict[str, Any] = {value_type: kind for kind, value_type in orbax.VALUE_TYPES.items()} | {"NamedTuple": "none"}
+_MSGPACK_FILE = "checkpoint"
+_ARRAY_KINDS = ("jax", "numpy", "scalar")
 _TREE_HANDLERS = (
     orbax.HANDLERS["tree"],
     "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler",
@@ -35,6 +37,7 @@ class _Key(msgspec.Struct):
 
 class _Value(msgspec.Struct):
     value_type: str
+    skip_deserialize: bool = False
 
 
 class _Entry(msgspec.Struct):
@@ -67,12 +70,16 @@ class _LazyItems(Mapping[str, Item]):
     """An item is opened when it is first asked for: what is wrong with one must not keep the others from loading."""
 
     def __init__(self, names: list[str], read: Callable[[str], Item]) -> None:
-        self._names, self._read = names, functools.cache(lambda name: seen_twice(lambda: read(name)))
+        self._names, self._read = names, functools.cache(lambda name: reread_if_damaged(lambda: read(name)))
 
     def __getitem__(self, name: str) -> Item:
         if name not in self._names:
             raise KeyError(name)
         return self._read(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """Mapping's own would take any KeyError in the reading for a missing item."""
+        return self._read(name) if name in self._names else default
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -95,11 +102,15 @@ class ForeignCheckpoint(Checkpoint):
         entries = {entry.name: entry.is_folder for entry in store.entries(folder)}
         key, handlers = join(folder, orbax.STEP_METADATA), None
         if orbax.STEP_METADATA in entries:
-            handlers = seen_twice(lambda: self._read(key, _Step)).item_handlers
+            handlers = reread_if_damaged(lambda: self._read(key, _Step)).item_handlers
         self._bare = orbax.TREE_METADATA in entries or isinstance(handlers, str)
-        self._handlers = handlers if isinstance(handlers, dict) else {DEFAULT_ITEM: handlers} if self._bare else {}
-        names = {*self._handlers, *(name for name, is_folder in entries.items() if is_folder and name[0] != ".")}
-        names = {DEFAULT_ITEM} if self._bare else names - {orbax.METRICS_ITEM, *dropped}
+        if self._bare:
+            self._handlers = handlers if isinstance(handlers, dict) else {DEFAULT_ITEM: handlers}
+            names = {DEFAULT_ITEM}
+        else:
+            self._handlers = handlers if isinstance(handlers, dict) else {}
+            folders = {name for name, is_folder in entries.items() if is_folder and not name.startswith(".")}
+            names = (folders | self._handlers.keys()) - {orbax.METRICS_ITEM, *dropped}
         if not names or not all(map(stays_inside, names)):
             raise DamagedCheckpoint(f"{self.path} has no usable items.")
         self.items = _LazyItems(sorted(names), self._read_item)
@@ -108,19 +119,21 @@ class ForeignCheckpoint(Checkpoint):
         return self.folder if self._bare else join(self.folder, item)
 
     def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, take: Take) -> None:
-        seen_twice(lambda: self._arrays[item].read_chunk(leaf, cell, buffer, take))
+        reread_if_damaged(lambda: self._arrays[item].read_chunk(leaf, cell, buffer, take))
 
     def piece_bytes(self, item: str, leaf: Leaf) -> int:
         is_streamed = self._arrays[item].is_streamed(leaf)
         return min(leaf.chunk_bytes, self.store.read_size) if is_streamed else leaf.chunk_bytes
 
     def retained_bytes(self, largest_piece: int) -> int:
-        """What is read gets its buffers from malloc, which keeps a few of those that it did not map."""
-        return 6 * min(largest_piece, _MALLOC_MAPS_FROM)
+        """Buffers come from malloc, which keeps a few of those below its threshold for using mmap."""
+        return 6 * min(largest_piece, _MMAP_THRESHOLD)
 
     def _read_item(self, item: str) -> Item:
         folder, handler = self.item_folder(item), self._handlers.get(item)
         present = {entry.name for entry in self.store.entries(folder)}
+        if _MSGPACK_FILE in present and orbax.TREE_METADATA not in present and handler in (None, *_TREE_HANDLERS):
+            raise StateMismatch(f"{self.store.path(folder)} {unreadable.OLD_ORBAX}")
         if handler in _TREE_HANDLERS or orbax.TREE_METADATA in present or (not handler and orbax.OCDBT in present):
             return self._read_tree(item, present)
         if handler == orbax.HANDLERS["json"] and not present - {MARKER}:
@@ -141,12 +154,14 @@ class ForeignCheckpoint(Checkpoint):
             if leaf.kind == "text" and leaf.name not in texts:
                 raise DamagedCheckpoint(f"{self._path(item, orbax.STRINGS)} lacks {leaf.name!r}.")
             leaf.text, leaf.key_impl = texts.get(leaf.name, ""), key_impls.get(leaf.name)
-            if sharding := shardings.get(orbax.sharding_name(leaf)):
+            sharding = shardings.get(orbax.sharding_name(leaf))
+            if sharding:
                 leaf.sharding = decode_json(sharding, dict[str, Any], self._path(item, orbax.SHARDINGS))
-        if stored := [leaf for leaf in leaves if leaf.kind in ("jax", "numpy", "scalar")]:
+        if any(leaf.kind in _ARRAY_KINDS for leaf in leaves):
             stores_fill = tree.store_array_data_equal_to_fill_value
             arrays = Arrays(self.store, folder, ocdbt=tree.use_ocdbt, zarr3=tree.use_zarr3, stores_fill=stores_fill)
-            map_parallel(arrays.describe, stored, 0 if tree.use_ocdbt else self.store.threads)  # OCDBT has read it all
+            threads = 0 if tree.use_ocdbt else self.store.threads  # OCDBT's index holds the arrays' metadata
+            leaves = map_parallel(lambda x: arrays.described(x) if x.kind in _ARRAY_KINDS else x, leaves, threads)
             self._arrays[item] = arrays
         return Item("tree", leaves, self._handlers.get(item), tree.custom_metadata)
 
@@ -158,6 +173,8 @@ class ForeignCheckpoint(Checkpoint):
                 f"{self._path(item, '.'.join(path))} has the custom type {entry.value_metadata.value_type!r}. "
                 "Restore it with Orbax and that type's handler."
             )
+        if entry.value_metadata.skip_deserialize and kind not in EMPTY_KINDS:
+            raise StateMismatch(f"{self.store.path(self.item_folder(item))} {unreadable.OLD_ORBAX}")
         indices = (key.key_type == orbax.SEQUENCE_KEY and str(key.key).isdecimal() for key in entry.key_metadata)
         leaf = Leaf(path, "".join("s" if is_index else "n" for is_index in indices), kind, committed=None)
         if ".." in leaf.name.split("/"):

@@ -43,7 +43,8 @@ class Stream:
         self.start += size
         if self.data is not None or not size:
             return (self.data or b"")[start : start + size]
-        if len(data := read_required(self.store, self.key, size, start)) < size:
+        data = read_required(self.store, self.key, size, start)
+        if len(data) < size:
             raise self.damage(f"is shorter than {self.end} bytes")
         return data
 
@@ -58,7 +59,8 @@ class Stream:
 
 def chunk_in(value: Stream, layout: Layout, cell: grid.Shape) -> Stream | None:
     """The chunk's part of the value under its key. None if it was never written."""
-    if (counts := layout.chunks_in_shard) is None:
+    counts = layout.chunks_in_shard
+    if counts is None:
         return value
     size = math.prod(counts) * _INDEX_ENTRY.size + TRAILER
     index = value.part(value.end - size, size).read(size)
@@ -82,7 +84,8 @@ def decode(chunk: Stream, layout: Layout, buffer: chunks.ThreadBuffer) -> Iterat
         for area in pieces(layout):
             memory, done = buffer.take(math.prod(grid.extent(area)) * dtype.itemsize), 0
             while done < len(memory):
-                if not (count := reader.readinto(memory[done:].data)):
+                count = reader.readinto(memory[done:].data)
+                if not count:
                     raise chunk.damage("holds a chunk that ends too soon")
                 done += count
             yield area, memory.view(dtype).reshape(grid.extent(area))
