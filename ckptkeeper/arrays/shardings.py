@@ -175,7 +175,9 @@ def _saved_spec(saved: Saved) -> PartitionSpec:
 def _in_memory(sharding: Sharding, kind: str | None) -> Sharding:
     """Moves it to that kind of memory, if its devices have any."""
     available = [memory.kind for memory in _local_device(sharding).addressable_memories()]
-    return sharding.with_memory_kind(kind) if kind in available and kind != sharding.memory_kind else sharding
+    if kind is None or kind == sharding.memory_kind or kind not in available:
+        return sharding
+    return sharding.with_memory_kind(kind)
 
 
 def _default_memory(sharding: Sharding) -> str:

@@ -60,10 +60,10 @@ class LeafMatcher:
     def __init__(self, options: Options, resuming: bool) -> None:
         self._options, self._resuming = options, resuming
         self._default = devices.sharding_on(devices.default_device())
-        self._mesh = mesh = shardings.current_mesh()
+        self._mesh = shardings.current_mesh()
         # Thousands of leaves share a few shardings.
         self._as_saved = functools.cache(lambda saved: shardings.recreate(json.loads(saved)))
-        self._on_mesh = functools.cache(lambda asked, saved: shardings.on_mesh(mesh, asked, json.loads(saved)))
+        self._on_mesh = functools.cache(lambda mesh, asked, saved: shardings.on_mesh(mesh, asked, json.loads(saved)))
 
     def match(self, item: str, leaf: Leaf, slot: Slot | None, given: Sharding | None) -> ArrayPlan | str:
         """Returns the leaf's text, or a plan for its array. `given` is its entry in the `shardings` argument."""
@@ -176,7 +176,7 @@ class LeafMatcher:
             return slot.sharding
         if not (self._mesh and slot.follows_mesh):
             return None
-        sharding = self._on_mesh(slot.sharding, json.dumps(leaf.sharding))
+        sharding = self._on_mesh(self._mesh, slot.sharding, json.dumps(leaf.sharding))
         if sharding and not slot.sharding and not shardings.divides(sharding, leaf.shape):
             return NamedSharding(self._mesh, jax.sharding.PartitionSpec())  # the saved spec was only a hint
         return sharding

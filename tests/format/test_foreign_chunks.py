@@ -30,6 +30,7 @@ VALUES = random_bits((10, 7), np.float32)
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr("ckptkeeper.format.foreign.streams.PIECE", 48)
+    monkeypatch.setattr("ckptkeeper.storage.local.LocalStore.read_size", 48)
 
 
 def stock_item(folder, state, **handler):
