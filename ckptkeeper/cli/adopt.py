@@ -18,9 +18,9 @@ def main(arguments: Namespace) -> Status:
     run, named = find_steps(
         resolve(default_path(config) if arguments.path is None else arguments.path), arguments.steps
     )
-    survey = Survey(run, rules)
-    links = {entry.name for entry in run.store.entries("") if entry.is_link}
-    adopted = [step for step in survey.foreign if step.folder not in links and (not named or step in named)]
+    survey = Survey(run, rules, check_resume=False)
+    adoptable = run.adoptable(survey.listing)
+    adopted = [step for step in adoptable if not named or step in named]
     if adopted:
         require_metrics(rules, survey.steps, survey.url)
     if not arguments.dry_run:
@@ -44,8 +44,9 @@ def main(arguments: Namespace) -> Status:
     verb = "Would adopt" if arguments.dry_run else "Adopted"
     size = format_size(total_bytes(adopted))
     output.say(f"{verb} {count(len(adopted), 'step')} ({size})." if adopted else "There is no step to adopt.")
-    if linked := [step.folder for step in survey.foreign if step.folder in links]:
-        output.say(f"Symbolic links are never adopted or pruned: {', '.join(linked)}")
+    left_out = {step.folder for step in survey.foreign} - {step.folder for step in adoptable}
+    if left_out:
+        output.say(f"Steps of another series and symbolic links are never adopted: {', '.join(sorted(left_out))}")
     if not survey.policy:
         output.suggest("With no policy, every step stays. To try one:", "prune", survey.url, "--keep-last", 2, "-n")
         return Status.OK

@@ -79,12 +79,14 @@ def _rules(parser: Any, description: str) -> None:
     group = parser.add_argument_group("retention rules", textwrap.fill(description, 76, break_on_hyphens=False))
     group.add_argument("--keep-last", metavar="N", help="the newest N steps")
     # Repeats are collected where a user may expect them to add up, so that none is silently dropped.
-    group.add_argument("--keep-every", metavar="N", action="append", help="steps that are multiples of N")
+    group.add_argument(
+        "--keep-every", metavar="N", action="append", help="the first step at or after each multiple of N"
+    )
     group.add_argument(
         "--keep-best",
         metavar="METRIC",
         action="append",
-        help="the step with the lowest METRIC; accuracy:max:3 keeps the three highest; may be repeated",
+        help="the best steps: loss, psnr:max, or accuracy:max:3 for three; may be repeated",
     )
     group.add_argument("--keep-within", metavar="TIME", help="steps saved at most TIME before the newest: 6h, 1h30m")
     group.add_argument("--keep-max-bytes", metavar="SIZE", help="drop the least valuable until the rest fit: 500GB")
@@ -122,7 +124,7 @@ def _prune(commands: Any) -> None:
         commands,
         "prune",
         "delete the steps that no rule keeps, and leftovers",
-        "Shows the plan, then asks. The newest step, pinned steps and the last one before a NaN always stay. "
+        "Shows the plan, then asks. The newest step, pinned steps and the last one before NaN or infinity always stay. "
         "Safe while the run is training.",
         [
             "runs/pi0                        # by the stored policy",

@@ -1,15 +1,16 @@
-"""From what was typed to runs and steps. Reads only."""
+"""Finding the runs and steps that the command line names. Writes nothing."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckptkeeper.cli.output import complain
 from ckptkeeper.errors import DamagedCheckpoint, NoCheckpoint, StorageError
+from ckptkeeper.format.unreadable import explain
 from ckptkeeper.run import layout
 from ckptkeeper.run.catalog import Catalog
 from ckptkeeper.run.opening import Located, StepChoice, choose, locate
-from ckptkeeper.run.retention import Step
 from ckptkeeper.run.run import Run
+from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Entry, Store, open_store
 from ckptkeeper.units import parse_count
 
@@ -25,9 +26,8 @@ def resolve(path: str) -> Located:
     store = open_store(path)
     if not store.entries(""):
         parent, name = store.split()
-        found = next((entry for entry in parent.entries("") if entry.name == name), None)
-        problem = "does not exist" if not found else "is empty" if found.is_folder else "is a file, not a folder"
-        raise NoCheckpoint(f"{store.url} {problem}. Check the path.")
+        problem = "is empty" if any(entry.name == name for entry in parent.entries("")) else "does not exist"
+        raise NoCheckpoint(explain(store) or f"{store.url} {problem}. Check the path.")
     return locate(store)
 
 
@@ -40,7 +40,7 @@ def find_runs(place: Located) -> Runs:
         return Runs([Run(store)], in_folder=False)
     if runs := sorted(_runs_below(store), key=lambda run: run.store.url):
         return Runs(runs, in_folder=True)
-    raise NoCheckpoint(f"There is no run in or below {store.url}. Check the path.")
+    raise NoCheckpoint(explain(store) or f"There is no run in or below {store.url}. Check the path.")
 
 
 def find_run(place: Located) -> Run:
@@ -59,23 +59,23 @@ def find_steps(place: Located, names: Sequence[str]) -> tuple[Run, list[Step]]:
     if names:
         raise ValueError(f"{path} is a single step, so {names[0]!r} cannot be chosen from it. Give its run.")
     if step := step_at(place):
-        return Run(place.store), [step]
+        return Run(place.store, step.folder), [step]
     raise NoCheckpoint(f"{path} is a checkpoint, but not a step of a run. Nothing ever prunes it.")
 
 
 def step_at(place: Located) -> Step | None:
-    """None for a checkpoint outside any run, such as a copy under another name."""
+    """Returns the step at `place`, or None for a checkpoint outside any run, such as a copy under another name."""
     if place.folder is None or not layout.STEP_NAME.fullmatch(place.folder):
         return None
-    return next((step for step in steps_in(place.store) if step.folder == place.folder), None)
+    return next((step for step in steps_in(place.store, place.folder) if step.folder == place.folder), None)
 
 
-def steps_in(store: Store) -> list[Step]:
-    """Even where the manifest is unreadable. None of them then counts as the run's own."""
+def steps_in(store: Store, named_like: str | None = None) -> list[Step]:
+    """Lists a run's steps, even if its manifest is unreadable. None of them then counts as the run's own."""
     try:
-        return Run(store).listing().steps
+        return Run(store, named_like).listing().steps
     except DamagedCheckpoint:
-        return Catalog(store).scan(None).steps
+        return Catalog(store).scan(None, named_like and layout.series_of(named_like)).steps
 
 
 def _choice(name: str) -> StepChoice:
@@ -91,11 +91,12 @@ def _is_run(store: Store, entries: list[Entry]) -> bool:
     if any(entry.name == layout.MANIFEST for entry in entries) or store.exists(layout.RUN_ID):
         return True
     numbered = any(entry.is_folder and layout.STEP_NAME.fullmatch(entry.name) for entry in entries)
-    return numbered and bool(Catalog(store).scan(None).steps)
+    listing = Catalog(store).scan(None) if numbered else None
+    return bool(listing and (listing.steps or listing.other_series))
 
 
 def _runs_below(top: Store) -> Iterator[Run]:
-    """Enters no link, hidden folder or checkpoint."""
+    """Searches every folder below `top`, except links, hidden folders and checkpoints."""
     pending = [top]
     while pending:
         store = pending.pop()

@@ -7,9 +7,10 @@ from ckptkeeper.cli.finding import find_runs, find_steps, resolve, step_at
 from ckptkeeper.cli.output import Row, count
 from ckptkeeper.cli.status import Status, report_error
 from ckptkeeper.cli.step_table import age, metric_names, print_steps
-from ckptkeeper.cli.survey import Survey, step_of
+from ckptkeeper.cli.survey import Survey
 from ckptkeeper.cli.tree import inspect_step
 from ckptkeeper.errors import CheckpointError
+from ckptkeeper.run.layout import final_name
 from ckptkeeper.run.opening import Located
 from ckptkeeper.run.run import Run
 from ckptkeeper.units import format_size, parse_count
@@ -27,7 +28,8 @@ def main(arguments: Namespace) -> Status:
     if in_folder:
         return _inspect_folder(place.store.url, runs, arguments)
     survey = Survey(runs[0])
-    if unknown := [name for name in arguments.metric or () if name not in metric_names(survey)]:
+    unknown = [name for name in arguments.metric or () if name not in metric_names(survey)]
+    if unknown:
         known = ", ".join(metric_names(survey)) or "none"
         raise ValueError(f"No step of {survey.url} has the metric {unknown[0]!r}. Its metrics: {known}.")
     if arguments.json:
@@ -40,26 +42,29 @@ def main(arguments: Namespace) -> Status:
 def _print_run(survey: Survey, arguments: Namespace) -> None:
     output.say(survey.url, "bold")
     no_policy = "none: every step stays" if survey.managed else "none: stock Orbax wrote this run"
-    fresh = "nothing: no step is whole" if survey.steps else "the start: there is no step yet"
-    leftovers = [f"{step_of(x.folders[0])} ({format_size(x.bytes)}{_but(x.held)})" for x in survey.leftovers]
+    no_step = "nothing: no step is whole" if survey.steps else "the start: there is no step yet"
+    leftovers = [
+        f"{final_name(x.folders[0])} ({format_size(x.bytes)}{_after_comma(x.kept_because)})" for x in survey.leftovers
+    ]
     aside = [
-        f"{x.step} ({format_size(size)}, {x.reason}{_but(not x.deletable and 'pinned or not adopted')})"
+        f"{x.step} ({format_size(size)}, {x.reason}{_after_comma(not x.deletable and 'pinned or not adopted')})"
         for x, size in survey.aside.items()
     ]
     output.facts(
         [
             ("Policy", str(survey.policy or no_policy)),
             ("Writer", str(survey.writer or "none") if survey.managed else None),
-            ("Resumes", f"from step {survey.resume.step}" if survey.resume else f"from {fresh}"),
+            ("Resumes", f"from step {survey.resume.step}" if survey.resume else f"from {no_step}"),
             ("Size", f"{format_size(survey.total_bytes)} in all, with {count(len(survey.steps), 'step')}"),
             ("Leftovers", ", ".join(leftovers)),
             ("Set aside", ", ".join(aside)),
+            ("Other series", ", ".join(survey.listing.other_series[-10:])),
         ]
     )
     if survey.steps:
         output.say()
         print_steps(survey, plan=False, unfolded=arguments.all, metrics=arguments.metric)
-    for warning in [*(step.damage for step in survey.steps if step.damage), *survey.decision.warnings]:
+    for warning in survey.warnings:
         output.say(warning, "red")
     _suggest_prune(arguments.path, [survey])
     if survey.foreign:
@@ -72,7 +77,7 @@ def _inspect_folder(url: str, runs: list[Run], arguments: Namespace) -> Status:
     surveys, failures, status = [], [], Status.OK
     for run in runs:
         try:
-            surveys.append(Survey(run))
+            surveys.append(Survey(run, check_resume=arguments.json))
         except CheckpointError as error:
             failures.append({"path": run.store.url, "error": str(error)})
             status = max(status, report_error(error))
@@ -94,13 +99,13 @@ def _inspect_folder(url: str, runs: list[Run], arguments: Namespace) -> Status:
 
 
 def _folder_cells(survey: Survey) -> tuple[str, ...]:
-    unmanaged = "foreign" if survey.foreign else "idle" if survey.policy else "no policy"
+    state = "foreign" if survey.foreign else "idle" if survey.policy else "no policy"
     return (
         format_size(survey.total_bytes),
         format_size(survey.reclaimable_bytes) if survey.reclaimable_bytes else "-",
         f"{len(survey.steps):,}",
         age(max((step.saved_at for step in survey.steps), default=0)),
-        "training" if survey.writer else unmanaged,
+        "training" if survey.writer else state,
         survey.url,
     )
 
@@ -116,5 +121,5 @@ def _suggest_prune(path: str, surveys: list[Survey]) -> None:
         output.suggest(f"To free {format_size(plain + aside)}, with the steps set aside:", "prune", path, "--aside")
 
 
-def _but(reason: str | bool | None) -> str:
+def _after_comma(reason: str | bool | None) -> str:
     return f", {reason}" if reason else ""

@@ -6,7 +6,7 @@ from typing import Any
 from ckptkeeper.config.files import read_config
 from ckptkeeper.config.settings import KEEP_RULES, SETTINGS, parse_keep
 from ckptkeeper.run.policy import Keep
-from ckptkeeper.run.retention import Step
+from ckptkeeper.run.step import Step
 
 
 def read_options(arguments: Namespace) -> dict[str, Any]:
@@ -17,7 +17,7 @@ def read_options(arguments: Namespace) -> dict[str, Any]:
 
 
 def read_rules(arguments: Namespace, config: dict[str, Any]) -> Keep | None:
-    """None if neither names a rule. The environment is not asked: a forgotten variable must not delete steps."""
+    """Returns None if no rule is given. The environment is ignored: a forgotten variable must not delete steps."""
     flags = {rule: value for rule in KEEP_RULES if (value := getattr(arguments, f"keep_{rule}", None)) is not None}
     if "every" in flags:
         if len(set(flags["every"])) > 1:
@@ -33,7 +33,7 @@ def read_rules(arguments: Namespace, config: dict[str, Any]) -> Keep | None:
 
 
 def require_metrics(rules: Keep | None, steps: list[Step], url: str) -> None:
-    """A misspelt name would delete the very step that it was meant to keep."""
+    """Refuses a `Best` rule whose metric no step has, which is probably misspelt."""
     seen = sorted({name for step in steps for name in step.metrics})
     for best in rules.best if rules else ():
         if best.metric not in seen:
@@ -44,7 +44,7 @@ def require_metrics(rules: Keep | None, steps: list[Step], url: str) -> None:
 
 
 def as_flag(error: ValueError, prefix: str = "--") -> ValueError:
-    """The same complaint, naming `--host-budget` where it named `host_budget=`."""
+    """Returns the same error, naming `--host-budget` where it named `host_budget=`."""
     name, equals, rest = str(error).partition("=")
     if not equals or name not in (*SETTINGS, *KEEP_RULES):
         return error

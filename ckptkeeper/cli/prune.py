@@ -11,12 +11,14 @@ from ckptkeeper.cli.options import default_path, read_options, read_rules, requi
 from ckptkeeper.cli.output import count
 from ckptkeeper.cli.status import Status, report_error
 from ckptkeeper.cli.step_table import print_steps
-from ckptkeeper.cli.survey import Survey, step_of
+from ckptkeeper.cli.survey import Survey
 from ckptkeeper.errors import CheckpointError
+from ckptkeeper.run.aside import Aside
 from ckptkeeper.run.catalog import Leftover
+from ckptkeeper.run.layout import final_name
 from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.retention import decide
-from ckptkeeper.run.run import Aside, Run
+from ckptkeeper.run.run import Run
 from ckptkeeper.units import format_size
 
 
@@ -30,10 +32,10 @@ class _Done:
 
 class _Plan:
     def __init__(self, run: Run, rules: Keep | None, arguments: Namespace) -> None:
-        self.survey = survey = Survey(run, rules)
+        self.survey = survey = Survey(run, rules, check_resume=arguments.json)
         self._rules = rules
         self.changes = survey.decision.changes
-        self.leftovers = [left for left in survey.leftovers if not left.held]
+        self.leftovers = [left for left in survey.leftovers if not left.kept_because]
         self.aside: dict[Aside, int] = {x: size for x, size in survey.aside.items() if x.deletable and arguments.aside}
         self.stores = arguments.store and survey.managed and rules != survey.stored_policy
         self.bytes = survey.reclaimable_bytes + sum(self.aside.values())
@@ -42,7 +44,7 @@ class _Plan:
 
     @property
     def needs_adoption(self) -> bool:
-        """It was given rules, and has only steps that they cannot touch."""
+        """Whether rules were given, but every step is foreign, so that they can do nothing."""
         return bool(self._rules and self.survey.steps) and len(self.survey.foreign) == len(self.survey.steps)
 
     def show(self, unfolded: bool) -> None:
@@ -55,8 +57,8 @@ class _Plan:
         elif survey.policy and not survey.foreign:
             output.say(f"It keeps the run's {count(len(survey.steps), 'step')}.")
         for left in survey.leftovers:
-            what = f"the leftover of step {step_of(left.folders[0])} ({format_size(left.bytes)})"
-            output.say(f"Leave {what}: {left.held}" if left.held else f"Delete {what}")
+            what = f"the leftover of step {final_name(left.folders[0])} ({format_size(left.bytes)})"
+            output.say(f"Leave {what}: {left.kept_because}" if left.kept_because else f"Delete {what}")
         for aside, size in self.aside.items():
             output.say(f"Delete step {aside.step}, set aside by a {aside.reason} ({format_size(size)})")
         if not self.aside and survey.reclaimable_aside_bytes:
@@ -75,11 +77,11 @@ class _Plan:
         output.say()
 
     def carry_out(self) -> Status:
-        """What needs no free space comes first, as it makes room for thinning and storing, which write."""
+        """Deletes first, since thinning and storing the policy write files, and the disk may be full."""
         run = self.survey.run
         dropped = {verdict.step.folder for verdict in self.changes if verdict.action == "drop"}
         thinned = {verdict.step.folder for verdict in self.changes} - dropped
-        stock = [x for x in self.leftovers if x.by_orbax and not self.survey.orbax_leftover(x.folders[0]).held]
+        stock = [x for x in self.leftovers if x.by_orbax and not self.survey.orbax_leftover(x.folders[0]).kept_because]
         status = self._delete([Leftover(0, left.folders) for left in stock])
         if dropped or any(not left.by_orbax for left in self.leftovers):
             status = max(status, self._prune(dropped))
@@ -119,7 +121,7 @@ class _Plan:
         return {**self.survey.to_json(), **plan, **vars(self.done)}
 
     def _warnings(self) -> list[str]:
-        survey, warnings = self.survey, list(self.survey.decision.warnings)
+        survey, warnings = self.survey, self.survey.warnings
         if self._rules and survey.stored_policy:
             kept = {v.step.folder for v in decide(survey.steps, survey.stored_policy).verdicts if v.action == "keep"}
             if lost := sum(verdict.step.folder in kept for verdict in self.changes):
@@ -144,14 +146,14 @@ def main(arguments: Namespace) -> Status:
     if not plans:
         return status
     for plan in plans:
-        if plan.changes:
+        if plan.changes or any(verdict.spared for verdict in plan.survey.decision.verdicts):
             require_metrics(rules, plan.survey.steps, plan.survey.url)
     for plan in () if arguments.json else plans:
         plan.show(arguments.all)
 
     work = [plan for plan in plans if plan.has_work]
     if not arguments.json:
-        output.say(_describe(work) + " This was a dry run." * bool(work and arguments.dry_run), "bold")
+        output.say(_describe(work) + (" This was a dry run." if work and arguments.dry_run else ""), "bold")
     applied = bool(work) and not arguments.dry_run and _approved(arguments)
     for plan in work if applied else ():
         try:

@@ -1,4 +1,4 @@
-"""Exit statuses, and which error earns which."""
+"""Exit statuses, and the one that each error leads to."""
 
 from enum import IntEnum
 

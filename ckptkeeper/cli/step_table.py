@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from ckptkeeper.cli import output
 from ckptkeeper.cli.output import GAP, Row, count
 from ckptkeeper.cli.survey import Survey, state_of
-from ckptkeeper.run.retention import Step, Verdict
+from ckptkeeper.run.retention import Verdict
+from ckptkeeper.run.step import Step
 from ckptkeeper.units import format_size
 
 _FOLD_FROM = 40
@@ -17,7 +18,7 @@ _NAME_COLUMNS = 17
 
 
 def print_steps(survey: Survey, *, plan: bool, unfolded: bool, metrics: Sequence[str] | None = None) -> None:
-    """With a column for the action if this is a `plan`, and otherwise for the state."""
+    """Prints the table, with a column for the action if this is a `plan`, and otherwise for the state."""
     verdicts = survey.decision.verdicts
     folding = not unfolded and len(verdicts) > _FOLD_FROM and sys.stdout.isatty()
     shown = list(_fold(verdicts)) if folding else [[verdict] for verdict in verdicts]
@@ -38,7 +39,8 @@ def print_steps(survey: Survey, *, plan: bool, unfolded: bool, metrics: Sequence
     hidden = []
     for at, name in enumerate(names):
         cells = column(output.shorten(name, _NAME_COLUMNS), lambda v, name=name: metric(v.step, name))
-        if (room := room - _span(cells)) < 0 and at:
+        room -= _span(cells)
+        if room < 0 and at:
             hidden = names[at:]
             break
         before.append(cells)
@@ -61,7 +63,7 @@ def explain(verdict: Verdict, survey: Survey, *, plan: bool = False) -> str:
 
 
 def metric_names(survey: Survey) -> list[str]:
-    """Those that the policy ranks by come first."""
+    """Returns the names of the run's metrics, first those that the policy ranks by."""
     seen = dict.fromkeys(name for step in reversed(survey.steps) for name in step.metrics)
     ranked = [best.metric for best in survey.policy.best if best.metric in seen] if survey.policy else []
     return list(dict.fromkeys([*ranked, *seen]))
@@ -89,11 +91,13 @@ def _span(cells: list[str]) -> int:
 
 
 def _style(verdict: Verdict) -> str:
-    return "red" if verdict.step.damage or verdict.step.nan_leaves else "" if verdict.action == "keep" else "yellow"
+    if verdict.step.damage or verdict.step.nan_leaves:
+        return "red"
+    return "" if verdict.action == "keep" else "yellow"
 
 
 def _fold(verdicts: list[Verdict]) -> Iterator[list[Verdict]]:
-    """Single steps, and between them the middles of long stretches that share one fate."""
+    """Groups the rows: the middle of a long stretch of steps with one verdict becomes a single row."""
     for _, stretch in itertools.groupby(verdicts, lambda v: (v.action, v.reasons, state_of(v.step))):
         alike = list(stretch)
         if len(alike) > 6 and not alike[0].step.pinned:

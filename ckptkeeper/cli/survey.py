@@ -1,4 +1,4 @@
-"""All that the commands tell about a run, read once. Writes nothing."""
+"""Gathering what the commands show of a run. Writes nothing."""
 
 import time
 from collections.abc import Iterable
@@ -8,48 +8,50 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from ckptkeeper.run.layout import TEMPORARY
+from ckptkeeper.run import pruning
+from ckptkeeper.run.aside import Aside
+from ckptkeeper.run.catalog import Listing
+from ckptkeeper.run.layout import final_name, number_of
 from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.retention import Decision, Verdict, decide
-from ckptkeeper.run.run import Aside, Run
+from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import Step, total_bytes
 from ckptkeeper.storage import File
 
 _ABANDONED_SECONDS = 3600.0
 
-State = Literal["ok", "nan", "thinned", "damaged", "foreign"]
+State = Literal["ok", "nan", "inf", "thinned", "damaged", "foreign"]
 
 
-class Remnant(NamedTuple):
-    """A leftover, with its size."""
-
+class SizedLeftover(NamedTuple):
     folders: tuple[str, ...]
     bytes: int
-    held: str | None
+    kept_because: str | None
     """Why a prune leaves it alone."""
     by_orbax: bool = False
 
 
 class Survey:
-    def __init__(self, run: Run, rules: Keep | None = None) -> None:
-        """`rules` stand in for the stored policy."""
+    def __init__(self, run: Run, rules: Keep | None = None, *, check_resume: bool = True) -> None:
+        """`rules` take the place of the stored policy. `check_resume` checks the files of the step that resumes."""
         self.run, self.url = run, run.store.url
         self.managed = run.manifest() is not None
         self.stored_policy = run.policy()
         self.policy = rules or self.stored_policy
-        self.listing = run.listing()
-        self.steps = self.listing.steps
-        self.decision = run.plan(self.listing, self.policy)
+        self.listing = _checked_listing(run) if check_resume else run.listing()
+        self.decision = pruning.plan(run.store, self.listing.steps, self.policy, run.completeness)
+        self.steps = [verdict.step for verdict in self.decision.verdicts]
+        self.resume = next((step for step in reversed(self.steps) if step.resumable), None)
         self.writer = run.writer()
         self.foreign = [step for step in self.steps if not step.owned and not step.damage]
-        self.resume = next((step for step in reversed(self.steps) if step.resumable), None)
         self.notes = {step.folder: run.pin_note(step) for step in self.steps if step.pinned}
-        self.aside: dict[Aside, int] = {aside: self._size([aside.folder]) for aside in run.aside()}
-        free = run.reclaimable(self.listing)
+        self.aside: dict[Aside, int] = {aside: run.unshared_bytes([aside.folder]) for aside in run.aside()}
+        reclaimable = run.reclaimable(self.listing)
         self.leftovers = [
-            Remnant(left.folders, self._size(left.folders), None if left in free else "a save in flight")
-            for left in self.listing.leftovers
-        ] + [self.orbax_leftover(folder) for folder in sorted(self.listing.orbax_leftovers)]
+            SizedLeftover(x.folders, run.unshared_bytes(x.folders), None if x in reclaimable else "a save in flight")
+            for x in self.listing.leftovers
+        ]
+        self.leftovers += map(self.orbax_leftover, sorted(self.listing.orbax_leftovers))
 
     @cached_property
     def step_bytes(self) -> int:
@@ -59,28 +61,33 @@ class Survey:
     def total_bytes(self) -> int:
         return self.step_bytes + sum(left.bytes for left in self.leftovers) + sum(self.aside.values())
 
-    @cached_property
+    @property
     def reclaimable_bytes(self) -> int:
         """What a plain prune frees."""
-        return self.decision.freed_bytes + sum(left.bytes for left in self.leftovers if not left.held)
+        return self.decision.freed_bytes + sum(left.bytes for left in self.leftovers if not left.kept_because)
 
     @property
     def reclaimable_aside_bytes(self) -> int:
         return sum(size for aside, size in self.aside.items() if aside.deletable)
 
+    @property
+    def warnings(self) -> list[str]:
+        return [*(step.damage for step in self.steps if step.damage), *self.decision.warnings]
+
     def once_adopted(self, adopted: Iterable[Step]) -> Decision:
         folders = {step.folder for step in adopted}
         return decide((replace(x, owned=True) if x.folder in folders else x for x in self.steps), self.policy)
 
-    def orbax_leftover(self, folder: str) -> Remnant:
-        """Stock Orbax holds no lock, so only silence shows that its save is dead."""
+    def orbax_leftover(self, folder: str) -> SizedLeftover:
+        """Stock Orbax holds no lock, so its save counts as dead only once its files have long stopped changing."""
         files = self.run.store.walk(folder)
-        held = None
+        is_overtaken = bool(self.steps) and number_of(final_name(folder)) <= self.steps[-1].step
+        kept_because = None
         if self.foreign or not self.managed:
-            held = "not adopted"
-        elif any(map(self._is_recent, files)) or not (files or self._is_overtaken(folder)):
-            held = "Orbax may still be writing it"
-        return Remnant((folder,), _unshared_bytes(files), held, by_orbax=True)
+            kept_because = "not adopted"
+        elif any(map(self._is_recent, files)) or not (files or is_overtaken):
+            kept_because = "Orbax may still be writing it"
+        return SizedLeftover((folder,), self.run.unshared_bytes([folder]), kept_because, by_orbax=True)
 
     def summary_json(self) -> dict[str, Any]:
         return {
@@ -99,9 +106,12 @@ class Survey:
         return {
             **self.summary_json(),
             "steps": [self._verdict_json(verdict) for verdict in self.decision.verdicts],
-            "leftovers": [{"folders": x.folders, "bytes": x.bytes, "kept_because": x.held} for x in self.leftovers],
+            "leftovers": [
+                {"folders": x.folders, "bytes": x.bytes, "kept_because": x.kept_because} for x in self.leftovers
+            ],
             "aside": [{**aside._asdict(), "bytes": size} for aside, size in self.aside.items()],
-            "warnings": self.decision.warnings,
+            "other_series": self.listing.other_series,
+            "warnings": self.warnings,
         }
 
     def _verdict_json(self, verdict: Verdict) -> dict[str, Any]:
@@ -113,27 +123,35 @@ class Survey:
             "dropped_items": verdict.dropped_items,
         }
 
-    def _size(self, folders: Iterable[str]) -> int:
-        return sum(_unshared_bytes(self.run.store.walk(folder)) for folder in folders)
-
     def _is_recent(self, file: File) -> bool:
         with suppress(FileNotFoundError):
             return time.time() - self.run.store.modified(file.key) < _ABANDONED_SECONDS
         return True
 
-    def _is_overtaken(self, folder: str) -> bool:
-        return bool(self.steps) and int(step_of(folder).rpartition("_")[2]) <= self.steps[-1].step
 
-
-def step_of(leftover: str) -> str:
-    """The name of the step, or of the item, that a leftover's folder was for."""
-    return leftover.partition(TEMPORARY)[0]
+def _checked_listing(run: Run) -> Listing:
+    """Lists the run. From the newest down, steps count as damaged until one has all its files."""
+    listing = run.listing()
+    for position, step in reversed(list(enumerate(listing.steps))):
+        if not step.resumable:
+            continue
+        fault = run.completeness.fault(step)
+        if not fault:
+            break
+        if step not in run.listing().steps:  # a live trainer has just pruned it
+            return _checked_listing(run)
+        listing.steps[position] = replace(step, damage=fault)
+    return listing
 
 
 def state_of(step: Step) -> State:
     if step.damage:
         return "damaged"
-    return "thinned" if step.thinned else "nan" if step.nan_leaves else "ok" if step.owned else "foreign"
+    if step.thinned:
+        return "thinned"
+    if step.nan_leaves or step.nonfinite:
+        return "nan" if step.nan_leaves else "inf"
+    return "ok" if step.owned else "foreign"
 
 
 def step_json(step: Step) -> dict[str, Any]:
@@ -149,8 +167,3 @@ def step_json(step: Step) -> dict[str, Any]:
         "metrics": step.metrics,
         "damage": step.damage,
     }
-
-
-def _unshared_bytes(files: Iterable[File]) -> int:
-    """A hard-linked file lives on in another step, and is counted there."""
-    return sum(file.size for file in files if file.identity is None)

@@ -7,7 +7,7 @@ from ckptkeeper.format.orbax_files import STEP_METADATA
 from ckptkeeper.format.reading import read_orbax_json
 from ckptkeeper.orbax.steps import Steps
 from ckptkeeper.run import layout
-from ckptkeeper.run.catalog import written_by_us
+from ckptkeeper.run.folders import written_by_us
 from ckptkeeper.storage import MARKER, join
 
 

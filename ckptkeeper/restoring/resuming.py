@@ -88,6 +88,8 @@ class Resumer:
         last_saved = max(manifest.steps if manifest else (), default=-1)
         if last_saved > (steps[-1].step if steps else -1):
             log.warning("Step %d of %s has gone, and ckptkeeper did not delete it.", last_saved, self._store.url)
+        if not steps and self._writer:
+            self._writer.check_fresh_start()
         return bool(steps)
 
     def _resume_newest(self, target: Target, options: Options, tracker: Tracker) -> tuple[Any, int | None]:

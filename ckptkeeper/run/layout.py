@@ -32,6 +32,8 @@ class Manifest(msgspec.Struct):
     policy: dict[str, Any] | None = None
     steps: list[int] = []
     """An index of the steps that the run owns. The records are the truth, and this is rebuilt from them."""
+    ignored: list[str] = []
+    """Names in the folder that look like checkpoints, and that `rewind(0)` chose to start afresh beside."""
 
 
 class Record(msgspec.Struct, omit_defaults=True):
@@ -54,10 +56,25 @@ class Record(msgspec.Struct, omit_defaults=True):
     dropped_items: list[ItemName] = []
 
 
+def number_of(folder: str) -> int:
+    """Returns the number in a step's name."""
+    return int(folder.rpartition("_")[2])
+
+
+def series_of(folder: str) -> str:
+    """Returns the prefix of a step's name, or of a `step_name` template. It is empty for a plain number."""
+    return folder.rpartition("_")[0]
+
+
+def final_name(temporary: str) -> str:
+    """Returns the name of the folder that a temporary folder stands for."""
+    return temporary.partition(TEMPORARY)[0]
+
+
 def new_token() -> str:
     return f"{secrets.randbelow(10**_TOKEN_DIGITS):0{_TOKEN_DIGITS}}"
 
 
 def shadow(folder: str, token: str) -> str:
-    """Where a step is built and where it is destroyed. Stock Orbax takes this for one of its temporary folders."""
+    """Returns the temporary name under which a step is built, and deleted. Stock Orbax skips such names."""
     return f"{folder}{TEMPORARY}-{token}"

@@ -15,8 +15,8 @@ from ckptkeeper.format import unreadable
 from ckptkeeper.format.contents import CONTENTS
 from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
 from ckptkeeper.run import layout
-from ckptkeeper.run.catalog import written_by_us
 from ckptkeeper.run.documents import read_record, require_record
+from ckptkeeper.run.folders import written_by_us
 from ckptkeeper.run.retention import Step, rank
 from ckptkeeper.run.run import Run, describe_steps
 from ckptkeeper.storage import Store, join

@@ -1,6 +1,6 @@
 """Carrying out what `retention.decide` says. Steps are withdrawn under the editor's lock, and deleted without it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -8,54 +8,83 @@ from msgspec.structs import replace
 from ckptkeeper.errors import DamagedCheckpoint, InsufficientDisk, RunLocked, StorageError
 from ckptkeeper.run import layout, lease
 from ckptkeeper.run.catalog import Catalog, Leftover, Listing
+from ckptkeeper.run.completeness import CompletenessCheck
 from ckptkeeper.run.documents import read_record, update_record
 from ckptkeeper.run.history import History
-from ckptkeeper.run.layout import PIN, Manifest, Record
+from ckptkeeper.run.layout import PIN, Record
 from ckptkeeper.run.policy import Keep
-from ckptkeeper.run.retention import Decision, Step, Verdict, decide
+from ckptkeeper.run.retention import Decision, Verdict, decide
+from ckptkeeper.run.step import Step
 from ckptkeeper.storage import MARKER, Store, join
 
-_RELIED_ON = 5  # not all that stay: a run may keep thousands
+_NEWEST_CONFIRMED = 5
+"""A prune reads the records of this many of the newest steps again. It cannot read all: a run may keep thousands."""
 
 
-def plan(store: Store, listing: Listing, policy: Keep | None) -> Decision:
-    """The policy's verdicts, except that a step stays while someone reads it."""
-    decision = decide(listing.steps, policy)
-    if not decision.changes:
-        return decision
-    held = {one.kind for one in lease.holders(store, lease.READER) if one.is_alive(store)}
-    return decision.overriding(
-        Verdict(v.step, "keep", ("being read",), spared=True)
-        for v in decision.changes
-        if lease.reader(v.step.step) in held
-    )
+def plan(
+    store: Store,
+    steps: list[Step],
+    policy: Keep | None,
+    check: CompletenessCheck | None = None,
+    give_up: Collection[str] = (),
+) -> Decision:
+    """Returns the policy's verdicts, except that a step stays while someone reads it.
+
+    Args:
+        check: If given, no step is deleted in favour of one that fails it.
+        give_up: Folders that are no longer spared, because a save needs their room.
+    """
+    while True:
+        decision = decide(steps, policy)
+        given_up = [v.step for v in decision.verdicts if v.spared and v.step.folder in give_up]
+        decision = decision.overriding(Verdict(step, "drop", ("a save needs its room",)) for step in given_up)
+        if not decision.changes:
+            break
+        faults = {step.folder: check.fault(step) for step in decision.relied_on} if check else {}
+        if not any(faults.values()):
+            break
+        steps = [replace(step, damage=faults[step.folder]) if faults.get(step.folder) else step for step in steps]
+
+    held = steps_being_read(store, [v.step for v in decision.changes if v.step.folder not in give_up])
+    return decision.overriding(Verdict(step, "keep", ("being read",), spared=True) for step in held)
+
+
+def steps_being_read(store: Store, steps: list[Step]) -> list[Step]:
+    readers = lease.holders(store, lease.READER) if steps else []
+    held = {reader.kind for reader in readers if reader.is_alive(store)}
+    return [step for step in steps if lease.reader(step.step) in held]
 
 
 def confirmed_plan(
-    store: Store, catalog: Catalog, manifest: Manifest | None, policy: Keep | None
+    store: Store, catalog: Catalog, scan: Callable[[], Listing], make_plan: Callable[[list[Step]], Decision]
 ) -> tuple[Decision, Listing]:
-    """A plan that rests on no stale memory of a pin, of a doomed step, or of the newest steps that outrank it."""
-    confirmed: set[str] = set()
+    """Plans again until the cache is right about the pins, the steps that go, and the newest steps."""
+    reread: set[str] = set()
     while True:
-        listing = catalog.scan(manifest)
-        decision = plan(store, listing, policy)
+        listing = scan()
+        decision = make_plan(listing.steps)
         doubtful = [verdict.step for verdict in decision.changes]
-        doubtful += [step for step in listing.steps[-_RELIED_ON:] if step.owned and doubtful]
-        stale = [step.folder for step in doubtful if step.folder not in confirmed and not catalog.confirm(step)]
-        pinned = [step.folder for step in listing.steps if step.pinned and step.folder not in confirmed]
+        if doubtful:
+            doubtful += [step for step in listing.steps[-_NEWEST_CONFIRMED:] if step.owned]
+        stale = [step.folder for step in doubtful if step.folder not in reread and not catalog.confirm(step)]
+        pinned = [step.folder for step in listing.steps if step.pinned and step.folder not in reread]
         stale += [folder for folder in pinned if not store.exists(join(folder, PIN))]
         if not stale:
             return decision, listing
-        confirmed.update(stale)
+        reread.update(stale)
         catalog.forget(stale)
 
 
 def carry_out(
     store: Store, decision: Decision, events: History, fence: Callable[[], None]
 ) -> tuple[Decision, list[Leftover]]:
-    """A step that cannot be changed stays, with a warning, and does not hold up the others."""
+    """Takes steps and items out of the run. Returns what was done, and the folders that are left for `delete`.
+
+    A step that cannot be changed stays, with a warning, and does not hold up the others.
+    """
     for verdict in decision.changes:
-        kind, step = "thin" if verdict.action == "thin" else "delete", verdict.step
+        step = verdict.step
+        kind = "thin" if verdict.action == "thin" else "delete"
         events.add(kind, step=step.step, bytes=step.size, metrics=step.metrics, reason=", ".join(verdict.reasons))
     events.flush()
     garbage, failed, warnings = [], [], []
@@ -72,20 +101,21 @@ def carry_out(
 
 
 def delete(store: Store, leftover: Leftover) -> None:
-    """The slow part. By now a step of the same number may have been saved again, and that one is left alone."""
+    """Deletes a leftover's files. If a step of the same number has been saved again since, that is left alone."""
     for folder in leftover.folders:
         step, _, item = folder.partition("/")
         if layout.TEMPORARY in folder:
             store.delete_tree(folder)
         elif item:
-            if (record := read_record(store, step)) and item in record.dropped_items:
+            record = read_record(store, step)
+            if record and item in record.dropped_items:
                 store.delete_tree(folder)
         elif not store.exists(join(folder, MARKER)):
             store.delete_tree(folder, leftover.folders[-1])
 
 
 def shadow_of(store: Store, step: Step) -> str:
-    """The shadow that marks what is left of this step as a leftover."""
+    """Returns the name of the shadow that marks a partly deleted `step` as a leftover."""
     record = None if step.damage else read_record(store, step.folder)
     return layout.shadow(step.folder, record.token if record else layout.new_token())
 
@@ -99,7 +129,7 @@ def _drop(store: Store, step: Step, fence: Callable[[], None]) -> list[Leftover]
 
 
 def _thin(store: Store, verdict: Verdict, fence: Callable[[], None]) -> list[Leftover]:
-    """The record goes first: from then on the step is not resumed, and its extra items are leftovers."""
+    """Rewrites the record first. From then on the step is not resumed, and its extra items are leftovers."""
     step, dropped = verdict.step, verdict.dropped_items
 
     def thinned(record: Record) -> Record:
@@ -121,7 +151,7 @@ def _thin(store: Store, verdict: Verdict, fence: Callable[[], None]) -> list[Lef
 
 
 def _undo_if_superseded(fence: Callable[[], None], undo: Callable[[], object]) -> None:
-    """A process can be frozen between a check and its act, while its successor comes to rely on the step."""
+    """Undoes a change if this process has lost the run. It may have been suspended just before it made the change."""
     try:
         fence()
     except RunLocked:

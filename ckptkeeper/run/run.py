@@ -1,83 +1,76 @@
-"""A run, as anyone may read and edit it: the trainer, the command line, an evaluator."""
+"""Reading and editing a run, which any process may do: the trainer, the command line, an evaluator."""
 
 import logging
-import re
-import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 
 from msgspec.structs import replace
 
 from ckptkeeper.errors import CheckpointError, InsufficientDisk, NoCheckpoint, StorageError
 from ckptkeeper.format.checksums import encode_document
 from ckptkeeper.run import layout, lease, pruning
+from ckptkeeper.run.aside import Aside, list_aside, new_aside_folder
 from ckptkeeper.run.catalog import Catalog, Leftover, Listing
+from ckptkeeper.run.completeness import CompletenessCheck
 from ckptkeeper.run.documents import (
-    ensure_manifest,
     policy_of,
-    read_manifest,
     read_record,
     swap,
-    update_manifest,
     update_record,
 )
 from ckptkeeper.run.history import History
 from ckptkeeper.run.layout import PIN, RECORD, Manifest, Record
+from ckptkeeper.run.manifest import ManifestFile
 from ckptkeeper.run.policy import Keep
-from ckptkeeper.run.retention import Decision, Step, Verdict
+from ckptkeeper.run.retention import Decision, Verdict
+from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Store, join
+from ckptkeeper.units import check_text
 
 log = logging.getLogger("ckptkeeper")
 
 _EDIT_PATIENCE = 120.0
-_ASIDE_NAME = re.compile(r"(?P<step>[0-9]{1,19})-(?P<reason>[a-z]+)-(?P<whose>own|foreign)-[0-9a-f]+")
-
-
-class Aside(NamedTuple):
-    """A step that a rewind or a fallback moved out of the way."""
-
-    step: int
-    folder: str
-    reason: str
-    deletable: bool
-    """It is the run's own, and is not pinned."""
 
 
 class Run:
     """Reading needs no lock. The methods that change something take the editor's lock themselves."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, step_name: str | None = None) -> None:
+        """`step_name`, a template or one step's name, picks the series. Without it, the run's folders tell."""
+        self.store, self.step_name = store, step_name
         self.events = History(store, "events")
         self.memory = History(store, "memory")
         self.fence: Callable[[], None] = lambda: None
         """Raises if this process has lost the right to change the run."""
+        self.completeness = CompletenessCheck(store)
+        self.manifest_file = ManifestFile(store)
         self._catalog = Catalog(store)
 
     # Reading
 
     def manifest(self) -> Manifest | None:
-        """None for a run that only stock Orbax has written."""
-        return read_manifest(self.store)
+        """Returns None for a run that only stock Orbax has written."""
+        return self.manifest_file.read()
 
     def policy(self) -> Keep | None:
         return policy_of(self.manifest())
 
     def listing(self, *, fresh: bool = True) -> Listing:
-        """Unless `fresh`, the steps that were read before are not read again."""
+        """Lists the run. Unless `fresh`, the steps that were read before are not read again."""
         if fresh:
             self._catalog.forget()
-        return self._catalog.scan(self.manifest())
+        return self._scan(self.manifest())
 
     def newest(self) -> Step | None:
-        """Usually without reading the older ones."""
-        steps = self._catalog.scan(self.manifest(), newest_only=True).steps
+        """Returns the newest step, usually without reading the older ones."""
+        steps = self._scan(self.manifest(), newest_only=True).steps
         return steps[-1] if steps else None
 
     def find(self, number: int) -> Step:
         listing = self.listing(fresh=False)
-        if step := listing.find(number):
+        step = listing.find(number)
+        if step:
             return step
         raise NoCheckpoint(f"{self.store.url} has no step {number}. {describe_steps(listing.steps)}")
 
@@ -85,13 +78,11 @@ class Run:
         return next((one for one in lease.holders(self.store, lease.WRITER) if one.is_alive(self.store)), None)
 
     def aside(self) -> list[Aside]:
-        found = []
-        for entry in self.store.entries(layout.ASIDE):
-            if entry.is_folder and not entry.is_link and (match := _ASIDE_NAME.fullmatch(entry.name)):
-                folder = join(layout.ASIDE, entry.name)
-                deletable = match["whose"] == "own" and not self.store.exists(join(folder, PIN))
-                found.append(Aside(int(match["step"]), folder, match["reason"], deletable))
-        return sorted(found)
+        return list_aside(self.store)
+
+    def unshared_bytes(self, folders: Iterable[str]) -> int:
+        """Returns what deleting the folders would free. A hard-linked file lives on in another step."""
+        return sum(file.size for folder in folders for file in self.store.walk(folder) if file.identity is None)
 
     def pin_note(self, step: Step) -> str:
         with suppress(FileNotFoundError):
@@ -99,68 +90,69 @@ class Run:
         return ""
 
     def plan(self, listing: Listing, policy: Keep | None) -> Decision:
-        """The policy's verdicts, except that a step stays while someone reads it."""
-        return pruning.plan(self.store, listing, policy)
+        """Returns the policy's verdicts, except that a step stays while someone reads it."""
+        return pruning.plan(self.store, listing.steps, policy)
+
+    def adoptable(self, listing: Listing) -> list[Step]:
+        """Returns the foreign steps, except symbolic links and those of another series than the run's own steps."""
+        links = {entry.name for entry in self.store.entries("") if entry.is_link}
+        series = {layout.series_of(step.folder) for step in listing.steps if step.owned}
+        foreign = [step for step in listing.steps if not step.owned and not step.damage and step.folder not in links]
+        return [step for step in foreign if not series or layout.series_of(step.folder) in series]
 
     def reclaimable(self, listing: Listing) -> list[Leftover]:
-        """The leftovers that cannot be a live writer's save in flight."""
+        """Returns the leftovers that cannot be a live writer's save in flight."""
         if listing.leftovers and self.writer():
             return [left for left in listing.leftovers if listing.steps and left.step <= listing.steps[-1].step]
         return listing.leftovers
 
-    @contextmanager
-    def reading(self, number: int | None) -> Iterator[None]:
+    def reading(self, number: int | None) -> AbstractContextManager[object]:
         """Keeps a step from being pruned, if the run is one of ours and can be written to."""
-        hold = None
         with suppress(CheckpointError, OSError):
             if number is not None and self.store.exists(layout.RUN_ID):
-                hold = lease.Lease(self.store, lease.reader(number))
-        try:
-            yield
-        finally:
-            if hold:
-                hold.release()
+                return lease.hold(self.store, lease.reader(number), unless=(CheckpointError, OSError))
+        return nullcontext()
 
     # Changing
 
     @contextmanager
     def editing(self) -> Iterator[Callable[[], None]]:
         """Excludes other editors, for a moment. Not re-entrant. Yields a check that the right still holds."""
-        lock = None
-        with suppress(InsufficientDisk):  # where no file can be made, no pin or manifest can be either
-            lock = lease.Lease.exclusive(self.store, lease.EDITOR, _EDIT_PATIENCE)
+        # Where no file can be made, no pin or manifest can be either, and a prune must go ahead without the lock.
+        with lease.hold(self.store, lease.EDITOR, _EDIT_PATIENCE, unless=(InsufficientDisk,)) as check_lock:
 
-        def fence() -> None:
-            self.fence()
-            if lock:
-                lock.check()
+            def fence() -> None:
+                self.fence()
+                check_lock()
 
-        try:
             self.fence()
             yield fence
-        finally:
-            if lock:
-                lock.release()
 
     def store_policy(self, policy: Keep | None) -> Manifest:
         """Makes sure that there is a manifest. A policy replaces the stored one; None leaves it."""
         with self.editing():
             before = self.policy()
             if policy is None or policy == before:
-                return ensure_manifest(self.store)
-            manifest = update_manifest(self.store, lambda manifest: replace(manifest, policy=policy.to_json()))
+                return self.manifest_file.update()
+            manifest = self.manifest_file.update(policy=policy.to_json())
         if before:
             log.warning("%s: the retention policy changes from '%s' to '%s'.", self.store.url, before, policy)
         self.note("policy", policy=str(policy), before=before and str(before))
         return manifest
 
+    def ignore(self, names: list[str]) -> None:
+        """Records that the user has chosen to start afresh beside these files and folders."""
+        with self.editing():
+            self.manifest_file.update(ignored=names)
+
     def pin(self, number: int, note: str = "") -> None:
+        check_text(note, "The note")
         with self.editing():
             step = self._editable(number)
             key = join(step.folder, PIN)
             before = self.store.read(key) if self.store.exists(key) else None
             if note or before is None or before.startswith(layout.RULE_PIN.encode()):
-                swap(self.store, key, note.encode(errors="replace"), before)
+                swap(self.store, key, note.encode(), before)
         self.note("pin", step=number, note=note)
 
     def unpin(self, number: int) -> None:
@@ -175,14 +167,11 @@ class Run:
                 raise NoCheckpoint(f"Step {number} of {self.store.url} is not this run's. Adopt it first.")
             self._rewrite_record(step, lambda record: replace(record, metrics=record.metrics | metrics))
 
-    def adopt(self, numbers: Collection[int] | None = None, *, folders: Collection[str] | None = None) -> list[Step]:
+    def adopt(self, *, folders: Collection[str] | None = None) -> list[Step]:
         """Makes foreign steps (by default all) the run's own, so that its policy may delete them. Returns them."""
         with self.editing():
-            run_id = ensure_manifest(self.store).run_id
-            links = {entry.name for entry in self.store.entries("") if entry.is_link}
-            foreign = [s for s in self.listing().steps if not s.owned and not s.damage and s.folder not in links]
-            adopted = [step for step in foreign if numbers is None or step.step in numbers]
-            adopted = [step for step in adopted if folders is None or step.folder in folders]
+            run_id = self.manifest_file.update().run_id
+            adopted = [step for step in self.adoptable(self.listing()) if folders is None or step.folder in folders]
             for step in adopted:
                 self._adopt(step, run_id)
             self._reindex(self.listing().steps)
@@ -193,27 +182,32 @@ class Run:
     def set_aside(self, steps: Iterable[Step], reason: str) -> None:
         """Moves steps out of the run without deleting them. `reason` is one word."""
         with self.editing() as fence:
-            ensure_manifest(self.store)
+            self.manifest_file.update()
             for step in sorted(steps, key=lambda step: -step.step):
                 fence()
-                whose = "own" if self._is_own(step) else "foreign"
-                folder = join(layout.ASIDE, f"{step.step}-{reason}-{whose}-{secrets.token_hex(4)}")
+                folder = new_aside_folder(step.step, reason, self._is_own(step))
                 self.store.commits.move(step.folder, folder, pruning.shadow_of(self.store, step))
                 self._catalog.forget([step.folder])
                 self.note("aside", step=step.step, reason=reason, folder=folder)
             self._reindex(self.listing(fresh=False).steps)
 
-    def prune(self, policy: Keep | None = None, only: Collection[str] | None = None) -> tuple[Decision, list[Leftover]]:
+    def prune(
+        self, policy: Keep | None = None, only: Collection[str] | None = None, give_up: Collection[str] = ()
+    ) -> tuple[Decision, list[Leftover]]:
         """Takes out of the run what `policy` (by default the stored one) does not keep.
 
-        `only` limits that to the folders of a plan that someone has approved. Returns what was done, and what is
-        left to hand to `delete`: the slow part, which needs no lock.
+        Args:
+            only: Limits the prune to the folders of a plan that someone has approved.
+            give_up: Folders that are no longer spared, because a save needs their room.
+
+        Returns:
+            What was done, and the leftovers to pass to `delete`, which is slow but needs no lock.
         """
         with self.editing() as fence:
             manifest = self.manifest()
-            decision, listing = pruning.confirmed_plan(
-                self.store, self._catalog, manifest, policy or policy_of(manifest)
-            )
+            rules = policy or policy_of(manifest)
+            plan = partial(pruning.plan, self.store, policy=rules, check=self.completeness, give_up=give_up)
+            decision, listing = pruning.confirmed_plan(self.store, self._catalog, partial(self._scan, manifest), plan)
             if only is not None:
                 verdicts = [v for v in decision.verdicts if v.action == "keep" or v.step.folder in only]
                 decision = Decision(verdicts, decision.warnings)
@@ -252,6 +246,7 @@ class Run:
             done, garbage = pruning.carry_out(self.store, decision, self.events, fence)
         finally:
             self._catalog.forget([verdict.step.folder for verdict in decision.changes])
+            self.completeness.forget(list(dropped))
         return done, leftovers + garbage
 
     def _adopt(self, step: Step, run_id: str) -> None:
@@ -279,13 +274,17 @@ class Run:
         self.events.flush()
 
     def _is_own(self, step: Step) -> bool:
-        """Only the index can vouch for a step whose record is damaged."""
+        """A step whose record is damaged is the run's own if the manifest's index lists it."""
         return step.owned or (step.damage is not None and step.step in self._catalog.indexed)
 
     def _reindex(self, steps: Iterable[Step]) -> None:
-        index = [step.step for step in steps if step.owned or self._is_own(step)]
+        index = [step.step for step in steps if self._is_own(step)]
         if index or self._catalog.indexed:
-            update_manifest(self.store, lambda manifest: replace(manifest, steps=index))
+            self.manifest_file.update(steps=index)
+
+    def _scan(self, manifest: Manifest | None, *, newest_only: bool = False) -> Listing:
+        series = None if self.step_name is None else layout.series_of(self.step_name)
+        return self._catalog.scan(manifest, series, newest_only=newest_only)
 
 
 def describe_steps(steps: list[Step]) -> str:

@@ -2,19 +2,22 @@
 
 import logging
 import threading
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
-from ckptkeeper.errors import CheckpointError, NoCheckpoint, StepExists, StorageError
+from ckptkeeper.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint, StepExists, StorageError
 from ckptkeeper.format.checksums import encode_document
-from ckptkeeper.run import layout, lease
+from ckptkeeper.format.orbax_files import TREE_METADATA
+from ckptkeeper.run import layout, lease, pruning
+from ckptkeeper.run.aside import Aside, is_damaged_and_replaced
 from ckptkeeper.run.catalog import Leftover, Listing
 from ckptkeeper.run.documents import policy_of
 from ckptkeeper.run.layout import RECORD, Record
 from ckptkeeper.run.policy import Keep, near_misses
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import Step
+from ckptkeeper.run.strangers import possible_checkpoints
 from ckptkeeper.storage import MARKER, join, useful_threads
 from ckptkeeper.threads import map_parallel, try_start
 
@@ -39,16 +42,21 @@ class Writer:
     def __init__(self, run: Run, policy: Keep | None, patience: float) -> None:
         """Takes the writer's lease, stores the policy and clears what dead writers left. Prunes no step."""
         self.run, self._store = run, run.store
-        self._janitor = _Janitor(run)
+        self._deleter = _BackgroundDeleter(run)
         self.newest: Step | None = None
         self._warned: set[str] = set()
-        run.listing()  # refuses a newer format before anything is written
+        # Listing refuses a newer format before anything is written. A given policy makes up for a damaged manifest.
+        with suppress(DamagedCheckpoint) if policy else nullcontext():
+            run.listing()
         self.lease = lease.Lease.exclusive(self._store, lease.WRITER, patience)
         run.fence = self.lease.check
         try:
-            self._reclaim()
+            if policy:
+                run.manifest_file.set_aside_if_damaged()
+            self._step_name = run.step_name = run.step_name or _step_name_in_use(run)
+            self._clear_leftovers()
             run.events.add("open", host=self.lease.holder.host, pid=int(self.lease.holder.pid))
-            manifest = run.store_policy(policy)
+            run.manifest_file.backup = manifest = run.store_policy(policy)
             self.run_id, self._policy = manifest.run_id, policy_of(manifest)
             run.events.flush()
         except BaseException:
@@ -60,17 +68,35 @@ class Writer:
         self.lease.check()
         self._check_metric_names(metrics)
         if self.newest and step <= self.newest.step:
-            self._look()  # someone may have removed it by hand
+            self._refresh()  # someone may have removed it by hand
         if self.newest and step <= self.newest.step:
             raise StepExists(
                 f"Cannot save step {step}: {self._store.url} already has step {self.newest.step}. Call resume() to "
                 "continue that run, rewind(step) to set its later steps aside, or save into another folder."
             )
 
-    def begin(self, step: int, folder: str) -> Draft:
+    def check_fresh_start(self) -> None:
+        """Raises if a run without steps holds what may be someone's training, which starting over would ignore."""
+        listing, manifest = self._refresh(), self.run.manifest()
+        ignored = manifest.ignored if manifest else []
+        found = [name for name in possible_checkpoints(self._store, listing) if name not in ignored]
+        if not found:
+            return
+        series = sorted({layout.series_of(name) for name in listing.other_series if name in found})
+        names = " or ".join(repr(f"{prefix}_{{}}" if prefix else "{}") for prefix in series)
+        remedy = f"pass step_name={names}" if series else "load it with what wrote it, and save it with a Keeper"
+        raise CheckpointError(
+            f"{self._store.url} has no step named like {self._step_name.format(100)!r}, but it holds what may be a "
+            f"checkpoint: {', '.join(found[-5:])}. To continue from that, {remedy}. "
+            "To start afresh, call rewind(0) or use another folder."
+        )
+
+    def begin(self, step: int, folder: str | None = None) -> Draft:
+        """Starts a step, by default under the run's name for it."""
+        folder = folder or self._step_name.format(step)
         if self._store.entries(folder):
             self.wait()
-            self._reclaim()
+            self._clear_leftovers()
         if self._store.entries(folder) or self._store.exists(folder):
             raise StepExists(f"Cannot save step {step}: {self._store.path(folder)} is in the way. Move it elsewhere.")
         token = layout.new_token()
@@ -78,7 +104,7 @@ class Writer:
 
     @contextmanager
     def writing(self, draft: Draft) -> Iterator[None]:
-        """Says why a draft's files have gone, or are there already: usually another writer has been at work."""
+        """Explains an error about a draft's files being missing or there already: usually a second writer did it."""
         try:
             yield
         except (FileNotFoundError, FileExistsError) as error:
@@ -106,12 +132,13 @@ class Writer:
                         "during the save. Call wait() before adding files to a step, or save them as one of its Items."
                     )
                 self._store.commits.publish(draft.folder, draft.shadow)
+        self.run.completeness.trust(draft.folder, record.saved_at)
         self.newest = Step(draft.step, draft.folder)
 
     def abort(self, draft: Draft) -> None:
         """Removes what a failed save wrote. What cannot be removed now is a leftover."""
         try:
-            leftovers = self._look().leftovers
+            leftovers = self._refresh().leftovers
             mine = next((left for left in leftovers if draft.shadow in left.folders), None)
             # A successor may be using the step's folder by now, but never this shadow.
             if mine is None or not self._store.exists(self.lease.holder.key):
@@ -120,10 +147,10 @@ class Writer:
         except (CheckpointError, OSError) as error:
             log.warning("The unfinished step %d could not be removed: %s", draft.step, error)
 
-    def prune(self) -> None:
+    def prune(self, give_up: Collection[str] = ()) -> None:
         """Applies the stored policy. The deleting goes on in the background, and its failures only warn."""
         try:
-            decision, garbage = self.run.prune()
+            decision, garbage = self.run.prune(give_up=give_up)
         except (CheckpointError, OSError) as error:  # the step is committed, so its save has not failed
             log.warning("Pruning %s failed, and is tried again after the next save: %s", self._store.url, error)
             return
@@ -131,7 +158,32 @@ class Writer:
             if warning[:40] not in self._warned:  # the figures further on change from save to save
                 self._warned.add(warning[:40])
                 log.warning("%s: %s", self._store.url, warning)
-        self._janitor.take(garbage)
+        self._deleter.add(garbage)
+
+    def make_room(self, shortfall: Callable[[], int]) -> None:
+        """Deletes what the run can do without, until `shortfall`, the bytes that a save still lacks, is 0 or less.
+
+        First the policy is applied again. Then damaged steps that have been replaced go, and then steps that are
+        only spared, but none of these if the save would be refused all the same.
+        """
+        self.prune()
+        self.wait()
+        if not 0 < shortfall() <= self.reclaimable_bytes():
+            return
+        damaged, spared = self._expendable()
+        for aside in damaged:
+            if shortfall() > 0:
+                self.run.delete_aside(aside)
+        for folder in spared:
+            if shortfall() > 0:
+                self.prune(give_up=[folder])
+                self.wait()
+
+    def reclaimable_bytes(self) -> int:
+        """Returns the most that `make_room` could free."""
+        damaged, spared = self._expendable()
+        plan = pruning.plan(self._store, self._refresh().steps, self.run.policy(), self.run.completeness, spared)
+        return plan.freed_bytes + self.run.unshared_bytes(aside.folder for aside in damaged)
 
     def delete(self, number: int) -> None:
         """Deletes one step now, even the newest or a damaged one, but not a pinned or a foreign one."""
@@ -140,25 +192,27 @@ class Writer:
             for leftover in self.run.remove(number):
                 self.run.delete(leftover)
         finally:
-            self._look()
+            self._refresh()
 
     def rewind(self, number: int) -> None:
-        steps = self.run.listing().steps
+        """Sets aside the steps after `number`. 0 sets aside all of them, and lets the run start afresh."""
+        listing = self.run.listing()
         if number and not self.run.find(number).resumable:
             raise NoCheckpoint(f"Step {number} of {self._store.url} is thinned or damaged. Rewind to a whole step.")
-        # A damaged step 0 would stand in the way of starting from scratch.
-        self.set_aside([step for step in steps if step.step > number or not (number or step.resumable)], "rewind")
+        self.set_aside([step for step in listing.steps if step.step > number or number == 0], "rewind")
+        if number == 0:
+            self.run.ignore(possible_checkpoints(self._store, self._refresh()))
 
     def set_aside(self, steps: list[Step], reason: str) -> None:
         self.wait()
         try:
             self.run.set_aside(steps, reason)
         finally:
-            self._look()
+            self._refresh()
 
     def wait(self) -> None:
-        """Until the background deleting is done."""
-        self._janitor.wait()
+        """Waits until the pruned steps' files are deleted."""
+        self._deleter.wait()
 
     def close(self) -> None:
         self.wait()
@@ -170,28 +224,40 @@ class Writer:
         """Refuses a name that nearly matches a `Best` rule's, unless the run already has the rule's own."""
         for rule in self._policy.best if self._policy else ():
             meant = [] if rule.metric in names else near_misses(rule.metric, names)
-            if meant and not any(rule.metric in step.metrics for step in self._look().steps):
+            if meant and not any(rule.metric in step.metrics for step in self._refresh().steps):
                 raise ValueError(
                     f"The policy of {self._store.url} keeps the best {rule.metric!r}, but this save has no metric of "
                     f"that name. Did you mean {' or '.join(map(repr, meant[:3]))}? Nothing was saved. Correct the "
                     f"rule, or if {rule.metric!r} comes later, pass it as NaN until then."
                 )
 
-    def _look(self, *, fresh: bool = False) -> Listing:
+    def _expendable(self) -> tuple[list[Aside], list[str]]:
+        """The damaged steps that are set aside and replaced, and the spared steps' folders, with readers' last."""
+        listing = self._refresh()
+        resumable = [step for step in listing.steps if step.owned and step.resumable]
+        spared = [verdict.step for verdict in self.run.plan(listing, self.run.policy()).verdicts if verdict.spared]
+        being_read = pruning.steps_being_read(self._store, spared)
+        spared.sort(key=lambda step: step in being_read)
+        deletable = [aside for aside in self.run.aside() if aside.deletable and resumable]
+        damaged = [aside for aside in deletable if is_damaged_and_replaced(self._store, aside, resumable[-1])]
+        return damaged, [step.folder for step in spared]
+
+    def _refresh(self, *, fresh: bool = False) -> Listing:
+        """Lists the run, and updates `newest`."""
         listing = self.run.listing(fresh=fresh)
         self.newest = listing.steps[-1] if listing.steps else None
         return listing
 
-    def _reclaim(self) -> None:
-        for leftover in self._look(fresh=True).leftovers:
+    def _clear_leftovers(self) -> None:
+        for leftover in self._refresh(fresh=True).leftovers:
             self.lease.check()
             try:
                 self._discard(leftover)
             except (CheckpointError, OSError) as error:
                 log.warning("A leftover of step %d could not be removed: %s", leftover.step, error)
-        if self.newest and self.newest.owned and not self._store.exists(marker := join(self.newest.folder, MARKER)):
-            with suppress(CheckpointError):  # a kill right after the commit's rename leaves it out
-                self._store.write(marker, b"")
+        if self.newest and self.newest.owned and not self._store.exists(join(self.newest.folder, MARKER)):
+            with suppress(CheckpointError):  # a kill right after the commit's rename leaves the marker out
+                self._store.write(join(self.newest.folder, MARKER), b"")
         for entry in self._store.entries(""):
             if layout.MANIFEST_DRAFT.fullmatch(entry.name):
                 with self.run.editing():
@@ -207,39 +273,47 @@ class Writer:
         if not shadows:
             self.run.delete(leftover)
             return
-        new_shadow = layout.shadow(shadows[0].partition(layout.TEMPORARY)[0], layout.new_token())
+        new_shadow = layout.shadow(layout.final_name(shadows[0]), layout.new_token())
         is_save = not self.newest or leftover.step > self.newest.step
         self._store.commits.discard(remnants, shadows, new_shadow, is_save=is_save)
 
 
-class _Janitor:
+def _step_name_in_use(run: Run) -> str:
+    """The template that continues the names of the run's steps."""
+    steps = run.listing().steps
+    named = [step for step in steps if step.owned] or steps
+    if not named:
+        return "{}"
+    prefix, separator, digits = named[-1].folder.rpartition("_")
+    # A bare item under a prefix is as likely an export, like `ema_150`, unless the prefix is Flax's.
+    is_bare = not named[-1].owned and run.store.exists(join(named[-1].folder, TREE_METADATA))
+    if (is_bare and prefix not in ("", "checkpoint")) or "{" in prefix or "}" in prefix:
+        return "{}"
+    is_padded = len(digits) > 1 and digits.startswith("0")
+    return prefix + separator + (f"{{:0{len(digits)}}}" if is_padded else "{}")
+
+
+class _BackgroundDeleter:
     """Deletes folders on a thread, which runs only while there is something to delete."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._pending: dict[Leftover, None] = {}
-        self._changed = threading.Condition()
+        self._pending: list[Leftover] = []
+        self._working = threading.Lock()
 
-    def take(self, garbage: list[Leftover]) -> None:
-        with self._changed:
-            idle = not self._pending
-            self._pending |= dict.fromkeys(garbage)
-        if idle and garbage and not try_start(self._work):
-            self._work()
+    def add(self, garbage: list[Leftover]) -> None:
+        new = [leftover for leftover in garbage if leftover not in self._pending]
+        self._pending.extend(new)
+        if new and not try_start(self.wait):
+            self.wait()
 
     def wait(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._pending)
-
-    def _work(self) -> None:
-        with self._changed:
-            leftover = next(iter(self._pending), None)
-        while leftover:
-            try:
-                self._run.delete(leftover)
-            except Exception as error:
-                log.warning("Deleting step %d failed, and a later prune finishes it: %s", leftover.step, error)
-            with self._changed:
-                del self._pending[leftover]
-                leftover = next(iter(self._pending), None)
-                self._changed.notify_all()
+        """Returns once nothing is pending. It does the deleting itself, so it never waits for a thread that is gone."""
+        with self._working:
+            while self._pending:
+                leftover = self._pending[0]
+                try:
+                    self._run.delete(leftover)
+                except Exception as error:
+                    log.warning("Deleting step %d failed, and a later prune finishes it: %s", leftover.step, error)
+                del self._pending[0]

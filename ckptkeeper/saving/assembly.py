@@ -8,8 +8,9 @@ import msgspec
 import numpy as np
 
 from ckptkeeper.format import grid, orbax_files
-from ckptkeeper.format.checksums import crc32c
+from ckptkeeper.format.checksums import crc32c, require_readable
 from ckptkeeper.format.contents import CONTENTS, FINITE, INFINITE, NAN, Item, encode_contents, label
+from ckptkeeper.format.reading import METADATA_LIMIT
 from ckptkeeper.saving.cutting import Chunk
 
 _ROW = struct.Struct("<IIIB")
@@ -75,7 +76,7 @@ def assemble(
     files = json_files | orbax_files.step_files(items, metrics, custom_metadata, *times)
     listed = {key: (len(data), crc32c(data)) for key, data in files.items()}
     listed |= {key: entry for part in parts for key, entry in part.files.items()}
-    files[CONTENTS] = encode_contents(items, listed)
+    files[CONTENTS] = require_readable(encode_contents(items, listed), METADATA_LIMIT, "The table of contents")
 
     sizes = dict.fromkeys(items, 0)
     for key, (size, _) in listed.items():

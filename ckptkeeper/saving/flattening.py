@@ -45,7 +45,7 @@ class FlatState:
         self.arrays: list[Array] = []
         self.files: dict[str, bytes] = {}
         self.writers: dict[str, Files] = {}
-        self._abstract, self._has_json = abstract, False
+        self.abstract, self._has_json = abstract, False
         self._placements: dict[Any, _Placement] = {}
         self._problems: list[str] = []
         try:
@@ -112,7 +112,7 @@ class FlatState:
             raise Unstorable("has text that is not valid Unicode")
         if array is None:
             return leaf
-        if kind.name == "abstract" and not self._abstract:
+        if kind.name == "abstract" and not self.abstract:
             raise Unstorable("is a ShapeDtypeStruct, which has no values")
         leaf.dtype, leaf.shape = chunks.name_of(array.dtype), tuple(array.shape)
         if leaf.dtype not in chunks.DTYPES:

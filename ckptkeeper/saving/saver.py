@@ -104,7 +104,7 @@ class Saver:
         assert self._writer
         uniformity.require_uniform([digests for _, digests in offers])
         chunk_bytes = min(LARGEST_CHUNK, *(chunk_bytes for chunk_bytes, _ in offers))
-        return self._writer.begin(step, self._step_name.format(step)), chunk_bytes
+        return self._writer.begin(step, self._step_name and self._step_name.format(step)), chunk_bytes
 
     def _start(self, save: Save, chunk_bytes: int, waited: float) -> SaveHandle:
         """From here on `_finish` ends the save, even one that has failed: the other processes expect to hear."""

@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 
+import msgspec
 import numpy as np
 import pytest
 from cli_runs import add_leftover, own_run, stock_run
@@ -13,6 +14,7 @@ from terminal import COMMAND, Terminal, cli, refusal, snapshot, without_colour
 
 import ckptkeeper as ck
 from ckptkeeper.cli.arguments import parse_arguments
+from ckptkeeper.format.checksums import encode_document
 
 COMMANDS = ["inspect", "prune", "pin", "unpin", "adopt", "verify", "preflight", "report"]
 READERS = [
@@ -88,7 +90,7 @@ WRONG_FLAGS = {
     "prune own --keep-max-bytes 500 -y": "--keep-max-bytes '500' needs a unit",
     "prune own --keep-within 1:30 -y": "could be hours or minutes",
     "prune own --keep-every 200 --keep-every 300 -y": "given twice",
-    "prune own --keep-best los -y": "Its metrics: loss",
+    "prune own --keep-best los:min -y": "Its metrics: loss",
     "prune own --store -y": "--store needs rules",
     "prune own --config absent.toml -y": "absent.toml: No such file",
     "prune own --config notes.txt -y": "notes.txt: Expected '='",
@@ -100,7 +102,7 @@ WRONG_FLAGS = {
     "pin own newest": "Give a number, latest or best",
     "pin own": "Name the step",
     "adopt .": "is a folder of runs",
-    "adopt stock --keep-best los": "Its metrics: loss",
+    "adopt stock --keep-best los:min": "Its metrics: loss",
     "inspect own --metric los": "Its metrics: loss",
     "inspect own/100 200": "is a single step",
     "preflight": "--size 52GB",
@@ -130,12 +132,13 @@ def test_no_command_imports_jax_and_a_listing_imports_nothing_heavy(runs):
 
         runs = [sys.argv[1] + "/own", sys.argv[1] + "/stock"]
         for run in runs:
-            for command in (["inspect"], ["prune", "-n", "--keep-last", "1"], ["adopt", "-n"], ["report", "-o", "-"]):
-                assert main([*command, run]) == 0
+            assert main(["prune", "-n", "--keep-last", "1", run]) == main(["adopt", "-n", run]) == 0
+        assert main(["inspect", runs[0]]) == main(["report", "-o", "-", runs[0]]) == 0
         assert main(["unpin", runs[0], "100"]) == main(["inspect", sys.argv[1]]) == 0
         assert not loaded(), loaded()
         for run in runs:
             assert main(["verify", run]) == main(["preflight", run]) == main(["inspect", run, "latest"]) == 0
+            assert main(["inspect", run]) == main(["report", "-o", "-", run]) == 0
         assert loaded() <= {"numpy", "tensorstore"}, loaded()
         """,
         runs,
@@ -175,7 +178,7 @@ def test_a_terminal_gets_colour_and_folded_lists_and_a_pipe_gets_every_step(run)
 
 def test_a_newer_format_is_refused(run):
     manifest = own_run(run) / "ckptkeeper.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 99'))
+    manifest.write_bytes(encode_document(msgspec.defstruct("Newer", ["format_version"])(99)))
     before = snapshot(run)
     assert "Upgrade ckptkeeper" in refusal("prune", run, "--keep-last", 1, "--yes", status=3)
     assert snapshot(run) == before

@@ -183,14 +183,6 @@ def test_a_mismatch_causes_no_fallback(run):
     assert step_folders(run) == [1, 2]
 
 
-def test_a_manifest_that_is_damaged_during_training_stops_pruning_but_not_saving(run, caplog):
-    with ck.Keeper(run, keep=ck.Keep(last=1)) as keeper:
-        keeper.save(1, state_at(1)).result()
-        (run / MANIFEST).write_text("{}")
-        keeper.save(2, state_at(2)).result()
-    assert step_folders(run) == [1, 2] and "Nothing was deleted. Remove that file" in caplog.text
-
-
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.sampled_from(["", "..", "../2", "1"]),
     lambda inner: (

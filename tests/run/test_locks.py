@@ -36,11 +36,11 @@ run = Run(open_store(sys.argv[1]))
 
 def freeze_before(owner, name, when=lambda *args: True):
     real = getattr(owner, name)
-    def frozen(*args):
+    def frozen(*args, **keywords):
         if when(*args):
             setattr(owner, name, real)
             os.kill(os.getpid(), signal.SIGSTOP)
-        return real(*args)
+        return real(*args, **keywords)
     setattr(owner, name, frozen)
 
 def save(writer, step):

@@ -1,0 +1,60 @@
+"""Reading and updating a run's manifest, and writing it again if it is lost while the run trains."""
+
+import logging
+import secrets
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from ckptkeeper.errors import DamagedCheckpoint
+from ckptkeeper.format.checksums import DOCUMENT_LIMIT
+from ckptkeeper.run.documents import read_manifest, update_manifest
+from ckptkeeper.run.layout import ASIDE, MANIFEST, Manifest
+from ckptkeeper.storage import Store, join
+
+log = logging.getLogger("ckptkeeper")
+
+
+class ManifestFile:
+    """Whoever calls `update` holds the editor's lock."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.backup: Manifest | None = None
+        """Set by the writer, and then kept up to date. It stands in for a manifest that is damaged or deleted."""
+
+    def read(self) -> Manifest | None:
+        if self.backup is None:
+            return read_manifest(self._store)
+        return self._read_if_intact(self.backup) or self.backup
+
+    def update(self, **changes: Any) -> Manifest:
+        """Changes these fields, and creates the manifest if there is none."""
+        if self.backup and not self._read_if_intact(self.backup):
+            self.set_aside_if_damaged()
+            log.warning("The manifest of %s was lost, and is written again with the same policy.", self._store.url)
+            changes = asdict(self.backup) | changes
+        manifest = update_manifest(self._store, lambda manifest: replace(manifest, **changes))
+        if self.backup:
+            self.backup = manifest
+        return manifest
+
+    def set_aside_if_damaged(self) -> None:
+        """The steps stay the run's own, since its id is also stored in a file of its own."""
+        try:
+            read_manifest(self._store)
+        except DamagedCheckpoint:
+            copy = join(ASIDE, f"damaged-{secrets.token_hex(4)}-{MANIFEST}")
+            self._store.write(copy, self._store.read(MANIFEST, 0, DOCUMENT_LIMIT))
+            self._store.delete(MANIFEST)
+            log.warning("The manifest of %s was damaged. It is kept as %s.", self._store.url, self._store.path(copy))
+
+    def _read_if_intact(self, backup: Manifest) -> Manifest | None:
+        with suppress(DamagedCheckpoint):
+            manifest = read_manifest(self._store)
+            # A deleted manifest reads as one without a policy, and nothing else ever removes a policy.
+            if manifest and (manifest.policy is not None or backup.policy is None):
+                self.backup = manifest
+                return manifest
+        return None

@@ -1,0 +1,66 @@
+"""Finding files that may be someone's training in a folder that has no steps, so that no job starts over beside them.
+
+Logs, plots and configuration are harmless, and so are weights without a step number, such as a pretrained model.
+"""
+
+import re
+from pathlib import PurePosixPath
+
+from ckptkeeper.errors import StorageError
+from ckptkeeper.format.contents import CONTENTS
+from ckptkeeper.format.orbax_files import STEP_METADATA
+from ckptkeeper.run.catalog import Listing
+from ckptkeeper.run.folders import TREE_FILES, is_forbidden
+from ckptkeeper.run.layout import RECORD, TEMPORARY
+from ckptkeeper.storage import Store
+
+_NUMBERED = re.compile(r"(?!.*-of-[0-9]+$)(.*[-_=]|checkpoint|ckpt|step|epoch)?[0-9]+", re.IGNORECASE)
+_CHECKPOINT_WORD = re.compile(r"checkpoint|ckpt", re.IGNORECASE)
+_STATE_WORD = re.compile(r"checkpoint|ckpt|state|model|params|weights|^(step|epoch)?[-_=]?[0-9]+$", re.IGNORECASE)
+
+_METADATA_FILES = {RECORD, CONTENTS, STEP_METADATA, *TREE_FILES}
+_ARRAY_FILES = {"zarr.json", ".zarray", "manifest.ocdbt"}
+_WEIGHT_SUFFIXES = {".msgpack", ".flax", ".eqx", ".safetensors", ".ckpt", ".pt", ".pth"}
+_DATA_SUFFIXES = {".pkl", ".pickle", ".npz"}
+"""These hold results as often as states, so they count only under a name that suggests a state."""
+_MSGPACK_MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}
+"""The first bytes of what Flax writes."""
+
+
+def possible_checkpoints(store: Store, listing: Listing) -> list[str]:
+    """Returns the names in the run's folder that look like checkpoints, but are not its steps."""
+    known = {step.folder for step in listing.steps} | {name for left in listing.leftovers for name in left.folders}
+    found = set(listing.other_series)
+    for entry in store.entries(""):
+        if entry.name in known or entry.name.startswith(".") or TEMPORARY in entry.name:
+            continue
+        try:
+            if _folder_holds_state(store, entry.name) if entry.is_folder else _file_holds_state(store, entry.name):
+                found.add(entry.name)
+        except StorageError as error:
+            if not is_forbidden(error):
+                raise
+            if _CHECKPOINT_WORD.search(entry.name):
+                found.add(entry.name)
+    return sorted(found)
+
+
+def _file_holds_state(store: Store, name: str) -> bool:
+    path = PurePosixPath(name)
+    if name in _METADATA_FILES:  # the folder is itself a checkpoint
+        return True
+    if not path.suffix and _NUMBERED.fullmatch(name):
+        return not _MSGPACK_MAPS.isdisjoint(store.read(name, 0, 1))
+    if not (_NUMBERED.fullmatch(path.stem) or _CHECKPOINT_WORD.search(name)):
+        return False
+    return path.suffix in _WEIGHT_SUFFIXES or (path.suffix in _DATA_SUFFIXES and bool(_STATE_WORD.search(path.stem)))
+
+
+def _folder_holds_state(store: Store, name: str) -> bool:
+    if not _NUMBERED.fullmatch(name):
+        return False
+    if _STATE_WORD.search(name):
+        files = [PurePosixPath(file.key) for file in store.walk(name)]
+        names, suffixes = _METADATA_FILES | _ARRAY_FILES, _WEIGHT_SUFFIXES | _DATA_SUFFIXES
+        return any(file.name in names or file.suffix in suffixes for file in files)
+    return any(entry.name in _METADATA_FILES and not entry.is_folder for entry in store.entries(name))
