@@ -73,7 +73,8 @@ class Keeper:
         link_unchanged: Shares unchanged arrays between steps, as hard links.
         lock_timeout: How long to wait for another writer to finish.
         host_timeout: How long to wait for the job's other processes.
-        step_name: How step folders are named: "{}", "{:08}" or "checkpoint_{}".
+        step_name: How step folders are named: "{}", "{:08}" or "checkpoint_{}". By default they are named like the
+            run's steps, or with plain numbers in a new run.
 
     Raises:
         RunLocked: Another writer still has the run after `lock_timeout`.
@@ -96,7 +97,7 @@ class Keeper:
         link_unchanged: bool = False,
         lock_timeout: Duration = Settings.lock_timeout,
         host_timeout: Duration = Settings.host_timeout,
-        step_name: str = Settings.step_name,
+        step_name: str | None = Settings.step_name,
     ) -> None:
         given = locals()
         self._settings = settings = Settings.parse({name: given[name] for name in Settings.__annotations__})
@@ -106,7 +107,7 @@ class Keeper:
         self.directory = store.url
         lifetime.close_previous(store.url)
         self._cluster = cluster = join_cluster(settings.host_timeout)
-        self._run = Run(store)
+        self._run = Run(store, settings.step_name)
         self._writer: Writer | None = None
         self._tracker = Tracker()
         self._polling = False
@@ -482,7 +483,7 @@ class Keeper:
             newest = max(keeper.steps(), default=None)
         """
         self._saver.raise_failure()
-        return sorted({step.step for step in Run(self._store).listing().steps})
+        return sorted({step.step for step in self._run.listing().steps})
 
     @property
     def preempted(self) -> bool:

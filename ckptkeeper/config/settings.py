@@ -39,7 +39,7 @@ class Settings:
     link_unchanged: bool = False
     lock_timeout: float = 15.0
     host_timeout: float = 600.0
-    step_name: str = "{}"
+    step_name: str | None = None
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> "Settings":

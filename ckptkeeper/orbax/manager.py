@@ -98,7 +98,7 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
             folder.mkdir(parents=True, exist_ok=True)
         if self._root_metadata is not None and not options.read_only and not jax.process_index():
             metadata_files.write_root(store, self._root_metadata)
-        self._steps = Steps(store, self._settings.step_name)
+        self._steps = Steps(store, self._settings.step_name or "{}")
         # This lists the run now, while every process still sees the same. Any later step is another writer's.
         self._last_expected_step = max(self.all_steps(), default=-1)
 
@@ -295,7 +295,7 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         """
         called_at = time.time()
         self.wait_until_finished()
-        steps = self._steps if directory is None else Steps(open_store(directory), self._settings.step_name)
+        steps = self._steps if directory is None else Steps(open_store(directory), self._steps.step_name)
         read = functools.partial(
             reading.restore_items,
             handlers=self._handlers,

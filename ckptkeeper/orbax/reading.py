@@ -7,7 +7,6 @@ from typing import Any
 
 import orbax.checkpoint as ocp
 
-from ckptkeeper.config.settings import Settings
 from ckptkeeper.errors import DamagedCheckpoint, NoCheckpoint
 from ckptkeeper.format.contents import DEFAULT_ITEM
 from ckptkeeper.format.orbax_files import HANDLERS, METRICS_FILE, METRICS_ITEM
@@ -90,14 +89,14 @@ def describe_step(checkpoint: Checkpoint, handlers: Handlers) -> Any:
 
 def _remedy(steps: Steps, damaged: int) -> str:
     """How to go on when the step that the caller named is damaged."""
-    others = [step.step for step in steps.stored() if step.resumable and step.step != damaged]
+    named = filter(steps.is_named, steps.run.listing().steps)
+    others = [step.step for step in named if step.resumable and step.step != damaged]
     if not others:
         return "The run has no other whole step. Copy in a good one, or train in another folder."
     if others[-1] > damaged:
         return f"Restore another step. The newest is {others[-1]}."
-    setting = "" if steps.step_name == Settings.step_name else f', step_name="{steps.step_name}"'
     url = steps.store.url.replace("\\", "\\\\").replace('"', '\\"')
-    code = f'import ckptkeeper; ckptkeeper.Keeper("{url}"{setting}).rewind({others[-1]})'
+    code = f'import ckptkeeper; ckptkeeper.Keeper("{url}", step_name="{steps.step_name}").rewind({others[-1]})'
     return (
         f"restore(None) falls back to an older step by itself. To set step {damaged} aside and go on from step "
         f"{others[-1]}, call manager.keeper.rewind({others[-1]}), or run:\n  python -c {shlex.quote(code)}"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ckptkeeper.errors import DamagedCheckpoint
 from ckptkeeper.format.orbax_files import METRICS_FILE
 from ckptkeeper.format.reading import read_orbax_json
-from ckptkeeper.run.policy import Keep
+from ckptkeeper.run.layout import Manifest
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import Step
 from ckptkeeper.saving.reports import SaveHandle
@@ -38,11 +38,19 @@ class _Save(NamedTuple):
     handle: SaveHandle
 
 
+class _ReadersRun(Run):
+    def manifest(self) -> Manifest | None:
+        """Ignores a damaged manifest. The steps can be read without it, and the manager's Keeper replaces it."""
+        with suppress(DamagedCheckpoint):
+            return super().manifest()
+        return None
+
+
 class Steps:
     """A cached list of steps. It only reads the run: changes go through the manager's Keeper."""
 
     def __init__(self, store: Store, step_name: str) -> None:
-        self.store, self.run, self.step_name = store, Run(store), step_name
+        self.store, self.run, self.step_name = store, _ReadersRun(store, step_name), step_name
         self.passed_over: list[Step] = []
         """The damaged steps that a restore fell back from. They are not reported."""
         self.keeper_is_shared = False
@@ -74,7 +82,7 @@ class Steps:
 
     def forget_pins(self) -> None:
         """Call when pins have changed. Between saves, the steps that were read before are not read again."""
-        self.run = Run(self.store)
+        self.run = _ReadersRun(self.store, self.step_name)
 
     def save_started(self, info: StepInfo, handle: SaveHandle) -> None:
         self._pending = _Save(info, handle)
@@ -95,19 +103,11 @@ class Steps:
             self.forget()
             self._infos = [info for info in self.infos if info.step <= step.step]
 
-    def stored(self) -> list[Step]:
-        """What is in the run now, under the names that this manager gives."""
-        return [step for step in self.run.listing().steps if self.is_named(step)]
-
-    def stored_policy(self) -> Keep | None:
-        with suppress(DamagedCheckpoint):  # the Keeper replaces a damaged manifest
-            return self.run.policy()
-        return None
-
     def folder(self, number: int) -> str:
         return self.step_name.format(number)
 
     def is_named(self, step: Step) -> bool:
+        """Whether the step's folder has the name that this manager would give it."""
         return step.folder == self.folder(step.step)
 
     def is_passed_over(self, step: Step) -> bool:
@@ -128,7 +128,7 @@ class Steps:
             listing.steps.append(Step(pending.step, folder, saved_at=time, metrics=pending.recorded, nan_leaves=0))
         steps = listing.steps
         if self._prune_may_be_running:  # in the background, and perhaps in another process
-            verdicts = self.run.plan(listing, self.stored_policy()).verdicts
+            verdicts = self.run.plan(listing, self.run.policy()).verdicts
             steps = [verdict.step for verdict in verdicts if verdict.action != "drop"]
         steps = [step for step in steps if self.is_named(step) and not self.is_passed_over(step)]
         return [pending if pending and step.step == pending.step else self.describe(step) for step in steps]

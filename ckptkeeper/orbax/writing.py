@@ -19,7 +19,7 @@ class ManagerKeeper(Keeper):
         """Becomes the run's writer, clears stock Orbax's unfinished saves, and adopts the steps it would rotate."""
         lifetime.close_previous(steps.store.url)  # its save in flight must count as a step
         takeover.require_one_series(steps)
-        settings = {**settings, "keep": retention.policy(steps.stored_policy())}
+        settings = {**settings, "step_name": steps.step_name, "keep": retention.policy(steps.run.policy())}
         super().__init__(steps.store.url, **settings)
         self._steps, self._retention = steps, retention
         try:
@@ -41,7 +41,7 @@ class ManagerKeeper(Keeper):
         """Adopts a step that the caller has asked to delete, and removes a rule's pin from it."""
 
         def change() -> None:
-            for step in self._steps.stored():
+            for step in self._stored():
                 if step.step == number:
                     self._remove_rule_pin(step)
                     self._run.adopt(folders=[step.folder])
@@ -56,6 +56,9 @@ class ManagerKeeper(Keeper):
         """For a signal that the manager learnt of from JAX, and not from this Keeper."""
         self._preemption.leave_to_caller(step, signal)
 
+    def _stored(self) -> list[Step]:
+        return list(filter(self._steps.is_named, self._run.listing().steps))
+
     def _take_over(self) -> int | None:
         """Returns the newest step."""
         self._set_aside_damaged()
@@ -65,25 +68,24 @@ class ManagerKeeper(Keeper):
         if self._retention.rotates:
             self._adopt()
             self._update_rule_pins([])
-        return max((step.step for step in self._steps.stored()), default=None)
+        return max((step.step for step in self._stored()), default=None)
 
     def _adopt(self) -> None:
-        steps = self._steps
-        intact = [step for step in steps.stored() if not step.damage]
+        intact = [step for step in self._stored() if not step.damage]
         # The caller's best_fn may raise, so it runs before any step becomes ours to delete.
-        scores = {step.step: self._retention.outdated_scores(steps.describe(step)) for step in intact}
+        scores = {step.step: self._retention.outdated_scores(self._steps.describe(step)) for step in intact}
         self._run.adopt(folders=[step.folder for step in intact])
-        for step in steps.stored():
+        for step in self._stored():
             if step.owned and scores.get(step.step):
                 self._run.add_metrics(step.step, scores[step.step])
 
     def _set_aside_damaged(self) -> None:
-        damaged = list(filter(self._steps.is_passed_over, self._steps.stored())) if self._steps.passed_over else []
+        damaged = list(filter(self._steps.is_passed_over, self._stored())) if self._steps.passed_over else []
         if damaged and self._writer:
             self._writer.set_aside(damaged, "fallback")
 
     def _update_rule_pins(self, coming: list[StepInfo]) -> None:
-        intact = [step for step in self._steps.stored() if not step.damage]
+        intact = [step for step in self._stored() if not step.damage]
         rule_by_step = self._retention.steps_to_pin([*map(self._steps.describe, intact), *coming])
         for step in intact:
             if step.step not in rule_by_step:

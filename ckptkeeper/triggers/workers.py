@@ -33,11 +33,15 @@ def worker_init_fn(*worker: int, signals: Iterable[int] = DEFAULT_SIGNALS) -> No
 
 def _exit_unless_training(number: int, frame: FrameType | None) -> None:
     """Ends this worker unless one of its ancestors has a Keeper open."""
+    import multiprocessing
+
     import psutil
 
     from ckptkeeper.memory.processes import Presence
 
     with closing(Presence("")) as presence:
         trainers = {peer.pid for peer in presence.peers()}
-    if trainers.isdisjoint(parent.pid for parent in psutil.Process().parents()):
+    # A fork server's children are started for another process, which outlives the server.
+    parents = [multiprocessing.parent_process(), *psutil.Process().parents()]
+    if trainers.isdisjoint(parent.pid for parent in parents if parent):
         os._exit(0)

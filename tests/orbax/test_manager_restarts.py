@@ -52,6 +52,24 @@ def test_restore_of_the_latest_falls_back_and_the_damaged_step_can_be_saved_agai
     assert step_folders(run) == [150]
 
 
+@pytest.mark.parametrize("under_the_trainer", [False, True])
+def test_a_truncated_manifest_stops_no_job(run, under_the_trainer):
+    def truncate():
+        (run / "ckptkeeper.json").write_text("{")
+
+    train(run, 1, 2)
+    if not under_the_trainer:
+        truncate()
+    with CheckpointManager(run, options=Options(max_to_keep=2)) as manager:
+        assert_same(manager.restore(None), state_at(2))
+        save(manager, 3)
+        manager.wait_until_finished()
+        if under_the_trainer:
+            truncate()
+        assert manager.all_steps(read=True) == [2, 3] and save(manager, 4) == [True]
+    assert step_folders(run) == [3, 4]
+
+
 def test_an_evaluator_falls_back_without_changing_the_run(run):
     train(run, 100, 150)
     damage(run / "150")
