@@ -35,7 +35,7 @@ def dtype_named(name: str) -> np.dtype:
 
 @functools.cache
 def name_of(dtype: np.dtype) -> str:
-    """`dtype.name`, which NumPy works out slowly, in Python."""
+    """Returns `dtype.name`, which is worth caching: NumPy works it out in Python."""
     return dtype.name
 
 
@@ -44,7 +44,7 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 def elements(file: np.ndarray, chunk: Shape, dtype: np.dtype) -> np.ndarray:
-    """The array inside a chunk file's bytes."""
+    """Returns a view of the array inside a chunk file's bytes."""
     return file[:-TRAILER].view(dtype).reshape(chunk)
 
 
@@ -56,7 +56,7 @@ def seal(file: np.ndarray) -> int:
 
 
 def fault(file: np.ndarray, size: int, expected: bytes) -> str | None:
-    """What is wrong with a chunk that was read back, if anything."""
+    """Returns what is wrong with a chunk file that should have `size` bytes and the checksum `expected`, or None."""
     if len(file) != size:
         return f"is {'shorter' if len(file) < size else 'longer'} than its {size} bytes"
     checksum = crc32c(file[:-TRAILER].data).to_bytes(TRAILER, "little")
@@ -90,7 +90,7 @@ def scan(array: np.ndarray) -> int:
 
 
 def allocate(size: int) -> np.ndarray:
-    """Page-aligned bytes that go back to the kernel when dropped, as `malloc`ed memory often does not."""
+    """Returns page-aligned bytes that go back to the kernel when they are freed. `malloc` often keeps its memory."""
     populate = getattr(mmap, "MAP_POPULATE", 0) if size < HUGE_PAGE else 0  # one call, and not a fault for each page
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | populate)
     # A data worker that is forked during a save would otherwise keep the staged state alive.

@@ -32,8 +32,9 @@ class Leaf(msgspec.Struct, omit_defaults=True, gc=False):
     dtype: str = ""
     shape: Shape = ()
     chunk: Shape = ()
+    """The shape of each chunk."""
     checksums: bytes = b""
-    """Each chunk's trailer, in C order. They tie a chunk to its place."""
+    """Each chunk's checksum, in C order, so that a chunk in the wrong place is noticed."""
     sharding: dict[str, Any] | None = None
     """As in Orbax's `_sharding` file. It names every device, so it is stored once, as `sharding_index`."""
     sharding_index: int | None = None
@@ -115,7 +116,7 @@ def array_folder(item: str, leaf: Leaf) -> str:
 
 
 def chunk_key(item: str, leaf: Leaf, cell: Shape) -> str:
-    """Chunks are named `c.0.1`, not `c/0/1`: it saves making and syncing a folder for each axis."""
+    """Returns a chunk's path in its step. `c.0.1`, unlike `c/0/1`, needs no folder to be made for each axis."""
     return f"{array_folder(item, leaf)}/{'.'.join(['c', *map(str, cell)])}"
 
 
@@ -124,5 +125,5 @@ def tracked_key(process: int) -> str:
 
 
 def label(item: str, path: Iterable[str]) -> str:
-    """A leaf as messages name it."""
+    """Returns a leaf's name for messages."""
     return repr("/".join(path if item == DEFAULT_ITEM else (item, *path)) or item)

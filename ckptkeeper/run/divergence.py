@@ -76,6 +76,8 @@ def _choose(candidates: list[tuple[Step, int]]) -> list[Step]:
 
 def _turned(older: Step, newer: Step) -> dict[str, tuple[int, int]]:
     """The leaves that are worse in `newer`, each with by how many levels, and its bytes."""
+    if older.nonfinite == newer.nonfinite:  # the usual case, and a run may have thousands of steps
+        return {}
     before = {name: level for name, (level, _) in (older.nonfinite or {}).items()}
     changes = {
         name: (level - before.get(name, FINITE), size) for name, (level, size) in (newer.nonfinite or {}).items()

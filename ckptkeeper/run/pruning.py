@@ -1,5 +1,7 @@
 """Carrying out what `retention.decide` says. Steps are withdrawn under the editor's lock, and deleted without it."""
 
+import logging
+import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
@@ -16,6 +18,9 @@ from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.retention import Decision, Verdict, decide
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import MARKER, Store, join
+from ckptkeeper.threads import try_start
+
+log = logging.getLogger("ckptkeeper")
 
 _NEWEST_CONFIRMED = 5
 """A prune reads the records of this many of the newest steps again. It cannot read all: a run may keep thousands."""
@@ -157,3 +162,29 @@ def _undo_if_superseded(fence: Callable[[], None], undo: Callable[[], object]) -
     except RunLocked:
         undo()
         raise
+
+
+class BackgroundDeleter:
+    """Deletes folders on a thread, which runs only while there is something to delete."""
+
+    def __init__(self, delete: Callable[[Leftover], None]) -> None:
+        self._delete = delete
+        self._pending: list[Leftover] = []
+        self._working = threading.Lock()
+
+    def add(self, garbage: list[Leftover]) -> None:
+        new = [leftover for leftover in garbage if leftover not in self._pending]
+        self._pending.extend(new)
+        if new and not try_start(self.wait):
+            self.wait()
+
+    def wait(self) -> None:
+        """Returns once nothing is pending. It does the deleting itself, so it never waits for a thread that is gone."""
+        with self._working:
+            while self._pending:
+                leftover = self._pending[0]
+                try:
+                    self._delete(leftover)
+                except Exception as error:
+                    log.warning("Deleting step %d failed, and a later prune finishes it: %s", leftover.step, error)
+                del self._pending[0]

@@ -123,7 +123,10 @@ class _Wanted:
         if policy.last:
             self._add_winners(self.recent, resumable[-policy.last :], f"last {policy.last}")
         if policy.within is not None and ours:
-            recent = [step for step in ours if step.saved_at >= ours[-1].saved_at - policy.within]
+            since = ours[-1].saved_at - policy.within
+            # An adopted step may have no time. It counts as recent unless a later step is known to be too old.
+            too_old = max((step.step for step in ours if 0 < step.saved_at < since), default=-1)
+            recent = [step for step in ours if step.saved_at >= since or (not step.saved_at and step.step > too_old)]
             _add(self.recent, recent, f"within {format_duration(policy.within)}")
         if policy.every:
             # The oldest step of each interval wins. Before the first multiple, only step 0 is a milestone.

@@ -1,4 +1,4 @@
-"""Finding files that may be someone's training in a folder that has no steps, so that no job starts over beside them.
+"""Taking over a folder that others have written in: continuing their series of steps, or refusing to start afresh.
 
 Logs, plots and configuration are harmless, and so are weights without a step number, such as a pretrained model.
 """
@@ -6,13 +6,14 @@ Logs, plots and configuration are harmless, and so are weights without a step nu
 import re
 from pathlib import PurePosixPath
 
-from ckptkeeper.errors import StorageError
+from ckptkeeper.errors import CheckpointError, StorageError
 from ckptkeeper.format.contents import CONTENTS
-from ckptkeeper.format.orbax_files import STEP_METADATA
+from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
 from ckptkeeper.run.catalog import Listing
 from ckptkeeper.run.folders import TREE_FILES, is_forbidden
-from ckptkeeper.run.layout import RECORD, TEMPORARY
-from ckptkeeper.storage import Store
+from ckptkeeper.run.layout import RECORD, TEMPORARY, series_of
+from ckptkeeper.run.run import Run
+from ckptkeeper.storage import Store, join
 
 _NUMBERED = re.compile(r"(?!.*-of-[0-9]+$)(.*[-_=]|checkpoint|ckpt|step|epoch)?[0-9]+", re.IGNORECASE)
 _CHECKPOINT_WORD = re.compile(r"checkpoint|ckpt", re.IGNORECASE)
@@ -25,6 +26,38 @@ _DATA_SUFFIXES = {".pkl", ".pickle", ".npz"}
 """These hold results as often as states, so they count only under a name that suggests a state."""
 _MSGPACK_MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}
 """The first bytes of what Flax writes."""
+
+
+def step_name_in_use(run: Run) -> str:
+    """Returns the template that continues the names of the run's steps."""
+    steps = run.listing().steps
+    named = [step for step in steps if step.owned] or steps
+    if not named:
+        return "{}"
+    prefix, separator, digits = named[-1].folder.rpartition("_")
+    # A bare item under a prefix is as likely an export, like `ema_150`, unless the prefix is Flax's.
+    is_bare = not named[-1].owned and run.store.exists(join(named[-1].folder, TREE_METADATA))
+    if (is_bare and prefix not in ("", "checkpoint")) or "{" in prefix or "}" in prefix:
+        return "{}"
+    is_padded = len(digits) > 1 and digits.startswith("0")
+    return prefix + separator + (f"{{:0{len(digits)}}}" if is_padded else "{}")
+
+
+def check_fresh_start(run: Run, step_name: str) -> None:
+    """Raises if there are possible checkpoints that `rewind(0)` has not accepted."""
+    listing, manifest = run.listing(fresh=False), run.manifest()
+    ignored = manifest.ignored if manifest else []
+    found = [name for name in possible_checkpoints(run.store, listing) if name not in ignored]
+    if not found:
+        return
+    series = sorted({series_of(name) for name in listing.other_series if name in found})
+    templates = " or ".join(repr(f"{prefix}_{{}}" if prefix else "{}") for prefix in series)
+    remedy = f"pass step_name={templates}" if series else "load it with what wrote it, and save it with a Keeper"
+    raise CheckpointError(
+        f"{run.store.url} has no step named like {step_name.format(100)!r}, but it holds what may be a checkpoint: "
+        f"{', '.join(found[-5:])}. To continue from that, {remedy}. "
+        "To start afresh, call rewind(0) or use another folder."
+    )
 
 
 def possible_checkpoints(store: Store, listing: Listing) -> list[str]:

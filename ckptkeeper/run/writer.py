@@ -1,15 +1,13 @@
 """The one process that adds steps to a run."""
 
 import logging
-import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 from ckptkeeper.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint, StepExists, StorageError
 from ckptkeeper.format.checksums import encode_document
-from ckptkeeper.format.orbax_files import TREE_METADATA
-from ckptkeeper.run import layout, lease, pruning
+from ckptkeeper.run import layout, lease, pruning, strangers
 from ckptkeeper.run.aside import Aside, is_damaged_and_replaced
 from ckptkeeper.run.catalog import Leftover, Listing
 from ckptkeeper.run.documents import policy_of
@@ -17,9 +15,8 @@ from ckptkeeper.run.layout import RECORD, Record
 from ckptkeeper.run.policy import Keep, near_misses
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import Step
-from ckptkeeper.run.strangers import possible_checkpoints
 from ckptkeeper.storage import MARKER, join, useful_threads
-from ckptkeeper.threads import map_parallel, try_start
+from ckptkeeper.threads import map_parallel
 
 log = logging.getLogger("ckptkeeper")
 
@@ -39,10 +36,12 @@ class Draft(NamedTuple):
 
 
 class Writer:
+    """Holds the run's lock, and takes each step from `begin` to `commit` or `abort`."""
+
     def __init__(self, run: Run, policy: Keep | None, patience: float) -> None:
         """Takes the writer's lease, stores the policy and clears what dead writers left. Prunes no step."""
         self.run, self._store = run, run.store
-        self._deleter = _BackgroundDeleter(run)
+        self._deleter = pruning.BackgroundDeleter(run.delete)
         self.newest: Step | None = None
         self._warned: set[str] = set()
         # Listing refuses a newer format before anything is written. A given policy makes up for a damaged manifest.
@@ -53,7 +52,7 @@ class Writer:
         try:
             if policy:
                 run.manifest_file.set_aside_if_damaged()
-            self._step_name = run.step_name = run.step_name or _step_name_in_use(run)
+            self._step_name = run.step_name = run.step_name or strangers.step_name_in_use(run)
             self._clear_leftovers()
             run.events.add("open", host=self.lease.holder.host, pid=int(self.lease.holder.pid))
             run.manifest_file.backup = manifest = run.store_policy(policy)
@@ -77,19 +76,7 @@ class Writer:
 
     def check_fresh_start(self) -> None:
         """Raises if a run without steps holds what may be someone's training, which starting over would ignore."""
-        listing, manifest = self._refresh(), self.run.manifest()
-        ignored = manifest.ignored if manifest else []
-        found = [name for name in possible_checkpoints(self._store, listing) if name not in ignored]
-        if not found:
-            return
-        series = sorted({layout.series_of(name) for name in listing.other_series if name in found})
-        names = " or ".join(repr(f"{prefix}_{{}}" if prefix else "{}") for prefix in series)
-        remedy = f"pass step_name={names}" if series else "load it with what wrote it, and save it with a Keeper"
-        raise CheckpointError(
-            f"{self._store.url} has no step named like {self._step_name.format(100)!r}, but it holds what may be a "
-            f"checkpoint: {', '.join(found[-5:])}. To continue from that, {remedy}. "
-            "To start afresh, call rewind(0) or use another folder."
-        )
+        strangers.check_fresh_start(self.run, self._step_name)
 
     def begin(self, step: int, folder: str | None = None) -> Draft:
         """Starts a step, by default under the run's name for it."""
@@ -154,8 +141,12 @@ class Writer:
         except (CheckpointError, OSError) as error:  # the step is committed, so its save has not failed
             log.warning("Pruning %s failed, and is tried again after the next save: %s", self._store.url, error)
             return
-        for warning in decision.warnings:
-            if warning[:40] not in self._warned:  # the figures further on change from save to save
+        damaged = [verdict.step for verdict in decision.verdicts if verdict.step.damage]
+        for warning in [
+            *(f"Step {step.step} is damaged, and stays: {step.damage}" for step in damaged),
+            *decision.warnings,
+        ]:
+            if warning[:40] not in self._warned:  # only its start counts, since the figures change from save to save
                 self._warned.add(warning[:40])
                 log.warning("%s: %s", self._store.url, warning)
         self._deleter.add(garbage)
@@ -201,7 +192,7 @@ class Writer:
             raise NoCheckpoint(f"Step {number} of {self._store.url} is thinned or damaged. Rewind to a whole step.")
         self.set_aside([step for step in listing.steps if step.step > number or number == 0], "rewind")
         if number == 0:
-            self.run.ignore(possible_checkpoints(self._store, self._refresh()))
+            self.run.ignore(strangers.possible_checkpoints(self._store, self._refresh()))
 
     def set_aside(self, steps: list[Step], reason: str) -> None:
         self.wait()
@@ -215,10 +206,12 @@ class Writer:
         self._deleter.wait()
 
     def close(self) -> None:
-        self.wait()
-        self.run.events.flush()
-        self.run.memory.flush()
-        self.lease.release()
+        try:
+            self.wait()
+            self.run.events.flush()
+            self.run.memory.flush()
+        finally:
+            self.lease.release()
 
     def _check_metric_names(self, names: Collection[str]) -> None:
         """Refuses a name that nearly matches a `Best` rule's, unless the run already has the rule's own."""
@@ -276,44 +269,3 @@ class Writer:
         new_shadow = layout.shadow(layout.final_name(shadows[0]), layout.new_token())
         is_save = not self.newest or leftover.step > self.newest.step
         self._store.commits.discard(remnants, shadows, new_shadow, is_save=is_save)
-
-
-def _step_name_in_use(run: Run) -> str:
-    """The template that continues the names of the run's steps."""
-    steps = run.listing().steps
-    named = [step for step in steps if step.owned] or steps
-    if not named:
-        return "{}"
-    prefix, separator, digits = named[-1].folder.rpartition("_")
-    # A bare item under a prefix is as likely an export, like `ema_150`, unless the prefix is Flax's.
-    is_bare = not named[-1].owned and run.store.exists(join(named[-1].folder, TREE_METADATA))
-    if (is_bare and prefix not in ("", "checkpoint")) or "{" in prefix or "}" in prefix:
-        return "{}"
-    is_padded = len(digits) > 1 and digits.startswith("0")
-    return prefix + separator + (f"{{:0{len(digits)}}}" if is_padded else "{}")
-
-
-class _BackgroundDeleter:
-    """Deletes folders on a thread, which runs only while there is something to delete."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._pending: list[Leftover] = []
-        self._working = threading.Lock()
-
-    def add(self, garbage: list[Leftover]) -> None:
-        new = [leftover for leftover in garbage if leftover not in self._pending]
-        self._pending.extend(new)
-        if new and not try_start(self.wait):
-            self.wait()
-
-    def wait(self) -> None:
-        """Returns once nothing is pending. It does the deleting itself, so it never waits for a thread that is gone."""
-        with self._working:
-            while self._pending:
-                leftover = self._pending[0]
-                try:
-                    self._run.delete(leftover)
-                except Exception as error:
-                    log.warning("Deleting step %d failed, and a later prune finishes it: %s", leftover.step, error)
-                del self._pending[0]

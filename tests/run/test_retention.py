@@ -91,6 +91,7 @@ NAN = {"nan_leaves": 5}
         ([step(1, nan_leaves=1), step(2, nan_leaves=1), step(3, nan_leaves=9)], Keep(last=1), [2, 3]),
         ([step(1, nan_leaves=None), step(2, nan_leaves=None), step(3, **NAN)], Keep(last=1), [2, 3]),
         (changed(s1000={"saved_at": 0.0}), Keep(last=1), [1000]),
+        (changed(s100={"saved_at": 0.0}, s800={"saved_at": 0.0}), Keep(within="1h"), [800, 900, 1000]),
     ],
 )
 def test_what_no_rule_may_drop_or_thin(history, policy, kept):

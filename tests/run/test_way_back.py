@@ -121,13 +121,13 @@ def test_nothing_is_deleted_in_favour_of_a_half_copied_step(run, harm):
     ],
     ids=str,
 )
-def test_a_trainer_does_not_count_on_a_half_copied_step_for_any_rule(run, keep, harmed, kept):
+def test_a_trainer_does_not_count_on_a_half_copied_step_for_any_rule(run, caplog, keep, harmed, kept):
     with ck.Keeper(run) as keeper:
         for step in (11, 12, 13):
             keeper.save(step, state_at(step), metrics={"loss": step})
     HARMS["a short chunk"](run / str(harmed))
     save_steps(run, [14], keep=keep)
-    assert step_folders(run) == kept
+    assert step_folders(run) == kept and f"Step {harmed} is damaged" in caplog.text
 
 
 def test_a_step_whose_files_are_links_is_complete(run, tmp_path):
