@@ -112,26 +112,29 @@ class Keeper:
         self._tracker = Tracker()
         self._polling = False
         self.closed, self._pid = False, os.getpid()
-        with ExitStack() as self._resources:
+        self._cleanups: list[Callable[[], None]] = []
+        try:
             presence = Presence(store.url)
-            self._resources.callback(presence.close)
+            self._cleanups.append(presence.close)
             self._preflight = Preflight(store, settings, presence.peers)
             self._schedule = Schedule(settings, cluster)
             listener = SignalListener(self._schedule.requests)
-            self._resources.callback(listener.close)  # after the lock is released, since it may end the process
-            self._resources.callback(self._schedule.requests.close)
+            self._cleanups.append(listener.close)  # after the lock is released, since it may end the process
+            self._cleanups.append(self._schedule.requests.close)
             lock = cluster.on_primary("open", self._open_writer)
             cluster.agree("shared", lambda: self._require_shared(lock))
             self._monitor = Monitor(self._preflight, self._writer and self._run.memory, self._schedule.save_soon)
-            self._resources.callback(self._monitor.stop)
+            self._cleanups.append(self._monitor.stop)
             self._planner = Planner(self._preflight, self._writer, cluster.processes, settings.device_budget)
             self._saver = Saver(store, self._writer, cluster, self._planner, self._monitor, settings, on_save)
             self._resumer = Resumer(store, self._writer, cluster, self._preflight)
             self._preemption = Preemption(
                 self._run, cluster, self._saver, self._schedule, listener, self._preflight, settings
             )
-            self._resources.callback(self._preemption.close)
-            self._resources = self._resources.pop_all()
+            self._cleanups.append(self._preemption.close)
+        except BaseException:
+            self._release()
+            raise
         lifetime.register(store.url, self.close)
 
     @classmethod
@@ -523,13 +526,15 @@ class Keeper:
         Raises:
             CheckpointError: The last save failed.
         """
-        if not self.closed and self._pid == os.getpid():  # a forked child must not give up its parent's run
-            with self._resources:
-                try:
-                    self._saver.wait_for_commit()
-                finally:
-                    self.closed = True
-                    lifetime.unregister(self.directory)
+        if self._pid != os.getpid():  # a forked child must not give up its parent's run
+            return
+        # After a Ctrl-C in here, the save in flight goes on, and the next call or the exit handler does the rest.
+        try:
+            self._saver.wait_for_commit()
+        except Exception:
+            self._release()
+            raise
+        self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -537,9 +542,19 @@ class Keeper:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
 
+    def _release(self) -> None:
+        """Runs the cleanups, newest first. They can be run again, and are forgotten only once all have run."""
+        self.closed = True
+        if self._cleanups:
+            with ExitStack() as stack:
+                for cleanup in self._cleanups:
+                    stack.callback(cleanup)
+            self._cleanups = []
+            lifetime.unregister(self.directory)
+
     def _open_writer(self) -> str:
         self._writer = writer = Writer(self._run, self._settings.keep, self._settings.lock_timeout)
-        self._resources.callback(writer.close)
+        self._cleanups.append(writer.close)
         if writer.newest and not writer.newest.thinned:
             self._preflight.learn(writer.newest.size, writer.newest.save_seconds)
         return writer.lease.holder.key

@@ -54,14 +54,12 @@ class SignalListener:
     def _stop(self) -> None:
         if self not in _listeners:
             return
-        _listeners.remove(self)
-        if not _listeners:
-            _guard.stop()
-        if not _on_main_thread():
-            return
         for number, previous in self._previous.items():
-            if signal.getsignal(number) == self._on_signal:
+            if _on_main_thread() and signal.getsignal(number) == self._on_signal:
                 signal.signal(number, previous)
+        if _listeners == [self]:
+            _guard.stop()
+        _listeners.remove(self)  # last, so that an interrupted call can be made again
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         # Python may run another handler in the middle of this one. If that is a SIGCHLD handler that was installed
