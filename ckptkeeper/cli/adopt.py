@@ -47,6 +47,10 @@ def main(arguments: Namespace) -> Status:
     left_out = {step.folder for step in survey.foreign} - {step.folder for step in adoptable}
     if left_out:
         output.say(f"Steps of another series and symbolic links are never adopted: {', '.join(sorted(left_out))}")
+    if survey.listing.other_series and not survey.steps:
+        example = run.store.path(survey.listing.other_series[-1])
+        output.suggest("The folder has several series of steps. To choose one, adopt a step of it:", "adopt", example)
+        return Status.OK
     if not survey.policy:
         output.suggest("With no policy, every step stays. To try one:", "prune", survey.url, "--keep-last", 2, "-n")
         return Status.OK

@@ -13,6 +13,7 @@ from ckptkeeper.errors import CheckpointError
 from ckptkeeper.run.layout import final_name
 from ckptkeeper.run.opening import Located
 from ckptkeeper.run.run import Run
+from ckptkeeper.run.strangers import unaccepted_checkpoints
 from ckptkeeper.units import format_size, parse_count
 
 
@@ -42,7 +43,6 @@ def main(arguments: Namespace) -> Status:
 def _print_run(survey: Survey, arguments: Namespace) -> None:
     output.say(survey.url, "bold")
     no_policy = "none: every step stays" if survey.managed else "none: stock Orbax wrote this run"
-    no_step = "nothing: no step is whole" if survey.steps else "the start: there is no step yet"
     leftovers = [
         f"{final_name(x.folders[0])} ({format_size(x.bytes)}{_after_comma(x.kept_because)})" for x in survey.leftovers
     ]
@@ -54,7 +54,7 @@ def _print_run(survey: Survey, arguments: Namespace) -> None:
         [
             ("Policy", str(survey.policy or no_policy)),
             ("Writer", str(survey.writer or "none") if survey.managed else None),
-            ("Resumes", f"from step {survey.resume.step}" if survey.resume else f"from {no_step}"),
+            ("Resumes", f"from step {survey.resume.step}" if survey.resume else _why_no_resume(survey)),
             ("Size", f"{format_size(survey.total_bytes)} in all, with {count(len(survey.steps), 'step')}"),
             ("Leftovers", ", ".join(leftovers)),
             ("Set aside", ", ".join(aside)),
@@ -71,6 +71,13 @@ def _print_run(survey: Survey, arguments: Namespace) -> None:
         output.say()
         what = count(len(survey.foreign), "step is", "steps are")
         output.suggest(f"{what} not this run's own, and never pruned. To change that:", "adopt", arguments.path)
+
+
+def _why_no_resume(survey: Survey) -> str:
+    if survey.steps:
+        return "from nothing: no step is whole"
+    found = unaccepted_checkpoints(survey.run)
+    return f"from nothing: {found[-1]} may be a checkpoint" if found else "from the start: there is no step yet"
 
 
 def _inspect_folder(url: str, runs: list[Run], arguments: Namespace) -> Status:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ckptkeeper.run import pruning
 from ckptkeeper.run.aside import Aside
 from ckptkeeper.run.catalog import Listing
+from ckptkeeper.run.divergence import rewind_advice
 from ckptkeeper.run.layout import final_name, number_of
 from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.retention import Decision, Verdict, decide
@@ -20,7 +21,7 @@ from ckptkeeper.storage import File
 
 _ABANDONED_SECONDS = 3600.0
 
-State = Literal["ok", "nan", "inf", "thinned", "damaged", "foreign"]
+State = Literal["ok", "nan", "thinned", "damaged", "foreign"]
 
 
 class SizedLeftover(NamedTuple):
@@ -72,7 +73,8 @@ class Survey:
 
     @property
     def warnings(self) -> list[str]:
-        return [*(step.damage for step in self.steps if step.damage), *self.decision.warnings]
+        advice = rewind_advice(self.steps, self.resume) if self.resume else None
+        return list(filter(None, [*(step.damage for step in self.steps), advice, *self.decision.warnings]))
 
     def once_adopted(self, adopted: Iterable[Step]) -> Decision:
         folders = {step.folder for step in adopted}
@@ -149,8 +151,8 @@ def state_of(step: Step) -> State:
         return "damaged"
     if step.thinned:
         return "thinned"
-    if step.nan_leaves or step.nonfinite:
-        return "nan" if step.nan_leaves else "inf"
+    if step.nan_leaves:
+        return "nan"
     return "ok" if step.owned else "foreign"
 
 

@@ -44,13 +44,11 @@ def step_name_in_use(run: Run) -> str:
 
 
 def check_fresh_start(run: Run, step_name: str) -> None:
-    """Raises if there are possible checkpoints that `rewind(0)` has not accepted."""
-    listing, manifest = run.listing(fresh=False), run.manifest()
-    ignored = manifest.ignored if manifest else []
-    found = [name for name in possible_checkpoints(run.store, listing) if name not in ignored]
+    """Raises if there are unaccepted checkpoints, and says how to continue from them."""
+    found = unaccepted_checkpoints(run)
     if not found:
         return
-    series = sorted({series_of(name) for name in listing.other_series if name in found})
+    series = sorted({series_of(name) for name in run.listing(fresh=False).other_series if name in found})
     templates = " or ".join(repr(f"{prefix}_{{}}" if prefix else "{}") for prefix in series)
     remedy = f"pass step_name={templates}" if series else "load it with what wrote it, and save it with a Keeper"
     raise CheckpointError(
@@ -58,6 +56,13 @@ def check_fresh_start(run: Run, step_name: str) -> None:
         f"{', '.join(found[-5:])}. To continue from that, {remedy}. "
         "To start afresh, call rewind(0) or use another folder."
     )
+
+
+def unaccepted_checkpoints(run: Run) -> list[str]:
+    """Returns the possible checkpoints, except those that `rewind(0)` chose to start afresh beside."""
+    manifest = run.manifest()
+    ignored = manifest.ignored if manifest else []
+    return [name for name in possible_checkpoints(run.store, run.listing(fresh=False)) if name not in ignored]
 
 
 def possible_checkpoints(store: Store, listing: Listing) -> list[str]:

@@ -49,6 +49,22 @@ def test_an_unclear_series_asks_for_step_name(run, folders):
         export(run / folder, int(folder.rpartition("_")[2]))
     with pytest.raises(ck.CheckpointError, match=r"ema_150.*step_name=.*'ema_\{\}'.*rewind\(0\)"):
         resumed_step(run)
+    assert resumed_step(run, step_name="ema_{}") == 150
+
+
+def test_the_command_line_says_when_the_series_is_unclear_and_how_to_choose_one(run):
+    for folder in ("ema_150", "state_100", "state_90"):
+        export(run / folder, 1)
+    assert "may be a checkpoint" in cli("inspect", run).out and "several series" in cli("adopt", run).out
+    cli("adopt", run / "state_90")
+    assert cli("adopt", run, "--json").json["adopted"] == [100]
+
+
+@pytest.mark.parametrize(("step_name", "folder"), [("checkpoint_{}", "checkpoint_2"), ("{:04}", "0002")])
+def test_a_keeper_without_step_name_continues_the_runs_names(run, step_name, folder):
+    save_steps(run, [1], step_name=step_name, keep=ck.Keep(last=1))
+    save_steps(run, [2])
+    assert sorted(os.listdir(run)) == sorted([".ckptkeeper", folder, "ckptkeeper.json"])
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ def test_the_steps_from_before_leaves_turned_stay_and_resume_names_one(run, capl
     with ck.Keeper(run) as keeper:
         keeper.resume(state(0))
     assert f"rewind({advised})" in caplog.text if advised else "rewind" not in caplog.text
+    assert cli("inspect", run, "--json").json["warnings"] == caplog.messages
 
 
 def test_records_that_only_count_nan_leaves_still_give_the_way_back():
