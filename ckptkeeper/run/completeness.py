@@ -81,4 +81,4 @@ def _check_orbax_step(store: Store, folder: str, record: Record | None) -> None:
     from ckptkeeper.format.foreign.checkpoint import ForeignCheckpoint  # tensorstore is slow to import
 
     with suppress(StateMismatch):  # it has a type that only Orbax reads, so there is no telling
-        ForeignCheckpoint(store, folder, tuple(record.dropped_items) if record else ()).arrays()
+        ForeignCheckpoint(store, folder, tuple(record.dropped_items) if record else ()).check_lengths()

@@ -14,6 +14,8 @@ from orbax.checkpoint.experimental import v1
 from support import assert_same, files_below, random_bits, sharding, step_folders
 
 import ckptkeeper as ck
+from ckptkeeper.format.foreign.checkpoint import ForeignCheckpoint
+from ckptkeeper.storage import open_store
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 
@@ -181,3 +183,15 @@ def test_metadata_cannot_point_outside_the_step_or_name_unknown_types(run):
     file.write_text(text.replace("jax.Array", "Quantized"))
     with pytest.raises(ck.StateMismatch, match="custom type 'Quantized'"):
         ck.load(run)
+
+
+@pytest.mark.parametrize("ocdbt", [True, False])
+def test_a_missing_or_empty_data_file_is_found_without_reading_chunks(tmp_path, ocdbt):
+    item = tmp_path / "item"
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=ocdbt)).save(item, {"w": random_bits((9000,), np.uint8)})
+    ForeignCheckpoint(open_store(tmp_path), "item").check_lengths()
+    data = max((path for path in item.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    for harm in (lambda: data.write_bytes(b""), data.unlink):
+        harm()
+        with pytest.raises(ck.DamagedCheckpoint):
+            ForeignCheckpoint(open_store(tmp_path), "item").check_lengths()

@@ -108,3 +108,13 @@ def test_an_ocdbt_dump_in_another_form_is_read_through_tensorstore(tmp_path, mon
     ocp.PyTreeCheckpointer().save(tmp_path / "item", state)
     monkeypatch.setattr(ts.ocdbt, "dump", changed_dump)
     assert_same(ck.load(tmp_path / "item", state), state)
+
+
+@pytest.mark.parametrize("item", ["", "default"])
+def test_a_step_in_orbaxs_first_layout_is_named_and_causes_no_fallback(run, item):
+    save_steps(run, [1])
+    (run / "500" / item).mkdir(parents=True)
+    (run / "500" / item / "checkpoint").write_bytes(serialization.to_bytes(state_at(500)))
+    with ck.Keeper(run) as keeper, pytest.raises(ck.StateMismatch, match=r"500.* early layout"):
+        keeper.resume(state_at(0))
+    assert step_folders(run) == [1, 500]

@@ -22,6 +22,7 @@ from ckptkeeper.format.foreign.layouts import Layout, read_layout
 from ckptkeeper.format.foreign.streams import Stream
 from ckptkeeper.format.reading import Take, stays_inside
 from ckptkeeper.storage import Store, join
+from ckptkeeper.threads import map_parallel
 
 T = TypeVar("T")
 
@@ -93,6 +94,26 @@ class Arrays:
             if inside is not None:
                 # tensorstore knows whether a missing chunk stands for fill values, or is damage.
                 take(inside, self._read_area(leaf, inside) if values is None else values)
+
+    def check_lengths(self, leaves: list[Leaf]) -> None:
+        """Raises if a file that holds chunks is missing, or is shorter than OCDBT's index says. Reads no chunk."""
+        least_sizes: dict[str, int] = {}
+        for value in (self._index or {}).values():
+            if value.data is None:
+                least_sizes[value.key] = max(value.end, least_sizes.get(value.key, 0))
+        if self._index is None and self._stores_fill:
+            for leaf in filter(self.is_streamed, leaves):
+                cells = grid.cells(grid.whole(leaf.shape), leaf.chunk)
+                least_sizes |= {join(self._folder, leaf.name, self._layouts[leaf.name].key(cell)): 1 for cell in cells}
+
+        def check(key: str) -> None:
+            try:
+                if self._store.size(key) < least_sizes[key]:
+                    raise DamagedCheckpoint(f"{self._store.path(key)} is shorter than {least_sizes[key]} bytes.")
+            except FileNotFoundError:
+                raise DamagedCheckpoint(f"{self._store.path(key)} is missing.") from None
+
+        map_parallel(check, list(least_sizes), self._store.small_file_threads)
 
     def _value(self, key: str) -> Stream | None:
         if self._index is not None:

@@ -103,7 +103,8 @@ class ForeignCheckpoint(Checkpoint):
         key, handlers = join(folder, orbax.STEP_METADATA), None
         if orbax.STEP_METADATA in entries:
             handlers = reread_if_damaged(lambda: self._read(key, _Step)).item_handlers
-        self._bare = orbax.TREE_METADATA in entries or isinstance(handlers, str)
+        files = {name for name, is_folder in entries.items() if not is_folder}
+        self._bare = bool(files & {orbax.TREE_METADATA, _MSGPACK_FILE}) or isinstance(handlers, str)
         if self._bare:
             self._handlers = handlers if isinstance(handlers, dict) else {DEFAULT_ITEM: handlers}
             names = {DEFAULT_ITEM}
@@ -128,6 +129,12 @@ class ForeignCheckpoint(Checkpoint):
     def retained_bytes(self, largest_piece: int) -> int:
         """Buffers come from malloc, which keeps a few of those below its threshold for using mmap."""
         return 6 * min(largest_piece, _MMAP_THRESHOLD)
+
+    def check_lengths(self) -> None:
+        """Raises DamagedCheckpoint if the files of an array are missing, or known to be cut short."""
+        for name, item in self.items.items():
+            if name in self._arrays:
+                self._arrays[name].check_lengths([leaf for leaf in item.leaves if leaf.is_array])
 
     def _read_item(self, item: str) -> Item:
         folder, handler = self.item_folder(item), self._handlers.get(item)
