@@ -1,6 +1,7 @@
 """The `Keeper`: a facade that wires the package's parts together, and holds no algorithm."""
 
 import logging
+import math
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -17,6 +18,7 @@ from ckptkeeper.errors import (
     RunLocked,
     StorageError,
 )
+from ckptkeeper.format.contents import Item
 from ckptkeeper.hosts.cluster import join_cluster
 from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.memory.processes import Presence
@@ -28,10 +30,10 @@ from ckptkeeper.run.opening import StepChoice
 from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.writer import Writer
+from ckptkeeper.saving.budgeting import Budgeter
+from ckptkeeper.saving.commit import OrbaxMetadata
 from ckptkeeper.saving.flattening import FlatState
-from ckptkeeper.saving.planner import Planner
 from ckptkeeper.saving.reports import SaveHandle, SaveReport
-from ckptkeeper.saving.save import OrbaxMetadata
 from ckptkeeper.saving.saver import Saver
 from ckptkeeper.storage import Location, open_store
 from ckptkeeper.triggers import lifetime
@@ -109,7 +111,7 @@ class Keeper:
         self._cluster = cluster = join_cluster(settings.host_timeout)
         self._run = Run(store, settings.step_name)
         self._writer: Writer | None = None
-        self._tracker = Tracker()
+        self._tracker, self._on_save = Tracker(), on_save
         self._polling = False
         self.closed, self._pid = False, os.getpid()
         self._cleanups: list[Callable[[], None]] = []
@@ -123,10 +125,12 @@ class Keeper:
             self._cleanups.append(self._schedule.requests.close)
             lock = cluster.on_primary("open", self._open_writer)
             cluster.agree("shared", lambda: self._require_shared(lock))
-            self._monitor = Monitor(self._preflight, self._writer and self._run.memory, self._schedule.save_soon)
+            self._budgeter = Budgeter(self._preflight, self._writer, cluster.processes, settings)
+            self._cleanups.append(self._budgeter.preparer.close)
+            self._saver = Saver(store, self._writer, cluster, self._budgeter, self._tracker, settings, self._after_save)
+            history, save_soon = self._writer and self._run.memory, self._schedule.save_soon
+            self._monitor = Monitor(self._preflight, history, save_soon, lambda: self._saver.holds_memory)
             self._cleanups.append(self._monitor.stop)
-            self._planner = Planner(self._preflight, self._writer, cluster.processes, settings.device_budget)
-            self._saver = Saver(store, self._writer, cluster, self._planner, self._monitor, settings, on_save)
             self._resumer = Resumer(store, self._writer, cluster, self._preflight)
             self._preemption = Preemption(
                 self._run, cluster, self._saver, self._schedule, listener, self._preflight, settings
@@ -199,7 +203,7 @@ class Keeper:
         self._check_open()
         step = _step_number(step)
         for_orbax = OrbaxMetadata(custom_metadata or {}, orbax_metrics)
-        handle = self._saver.save(step, state, metrics or {}, for_orbax, self._tracker.capture)
+        handle = self._saver.save(step, state, metrics or {}, for_orbax, urgent=self.preempted)
         self._schedule.saved(step)
         return handle
 
@@ -310,9 +314,9 @@ class Keeper:
         if resumed is not None:
             self._saver.newest = resumed
         step = resumed or 0
-        self._planner.untrained = {0, step}
+        self._budgeter.untrained = {0, step}
         self._schedule.saved(step)
-        self._cluster.agree("preflight", lambda: self.preflight(state).check())
+        self._cluster.agree("preflight", lambda: self._saver.expect(state))
         return state, step
 
     def restore(
@@ -353,7 +357,7 @@ class Keeper:
         self.wait()
         options = Options(shardings, partial, cast, dtype, numpy, in_place)
         state, restored = self._resumer.restore(target, step, subtree, options)
-        self._planner.untrained.add(restored)
+        self._budgeter.untrained.add(restored)
         return state
 
     def preflight(self, state: Any) -> Projection:
@@ -372,7 +376,7 @@ class Keeper:
 
             print(keeper.preflight(init_state))
         """
-        return self._planner.project(
+        return self._budgeter.project(
             FlatState(targets.trace(state) if targets.is_initializer(state) else state, abstract=True)
         )
 
@@ -576,7 +580,19 @@ class Keeper:
             self._monitor.start()
         if catch_signals:
             self._preemption.watch(step)
-        return self._schedule.is_due(step)
+        due, seconds_left = self._schedule.is_due(step), self._schedule.seconds_until_due(step)
+        if math.isfinite(seconds_left):
+            self._budgeter.preparer.expect(seconds_left)
+        return due
+
+    def _after_save(self, report: SaveReport, items: Mapping[str, Item]) -> None:
+        self._monitor.sample(record=True)
+        self._resumer.check_first_save(items, report.step)
+        try:
+            if self._on_save:
+                self._on_save(report)
+        except Exception:
+            log.exception("on_save failed for step %d, which is safely saved.", report.step)
 
     def _edit(self, step: int, change: Callable[[int], None]) -> None:
         """Has the primary call `change` on a step, once that step is committed."""

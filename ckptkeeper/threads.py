@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ def batches(items: Iterable[T], weight: Callable[[T], float], full: float) -> It
 class Task:
     """A running thread. Before Python 3.13, `Thread.join` takes a thread for ended once a signal interrupts it."""
 
-    def __init__(self, work: Callable[[], None], daemon: bool) -> None:
+    def __init__(self, work: Callable[[], object], daemon: bool) -> None:
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, args=([work],), name="ckptkeeper", daemon=daemon)
         self._thread.start()
@@ -75,14 +75,24 @@ class Task:
     def join(self) -> None:
         self._ended.wait()
 
-    def _run(self, work: list[Callable[[], None]]) -> None:
+    def _run(self, work: list[Callable[[], object]]) -> None:
         try:
             work.pop()()  # so that nothing the work refers to outlives `join`
         finally:
             self._ended.set()
 
 
-def try_start(work: Callable[[], None], *, daemon: bool = False) -> Task | None:
+@contextmanager
+def waiting_in(threads: set[int]) -> Iterator[None]:
+    """Has this thread's id in `threads` for the while."""
+    try:
+        threads.add(threading.get_ident())
+        yield
+    finally:
+        threads.discard(threading.get_ident())
+
+
+def try_start(work: Callable[[], object], *, daemon: bool = False) -> Task | None:
     """None where no thread can be had: at a limit, or at exit from Python 3.12 on."""
     with suppress(RuntimeError):
         return Task(work, daemon)

@@ -33,7 +33,7 @@ import ckptkeeper as ck
 from ckptkeeper import Keeper, load
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.writer import Writer
-from ckptkeeper.saving.transfer import Transfer
+from ckptkeeper.saving import pipeline
 from ckptkeeper.storage import open_store
 
 SAVE_EVERY, MILESTONE = 5, 100
@@ -42,7 +42,7 @@ PHASES = {
     "open": (Keeper, "__init__"),
     "resume": (Keeper, "resume"),
     "capture": (Keeper, "save"),
-    "write": (Transfer, "write"),
+    "write": (pipeline, "write"),
     "commit": (Writer, "commit"),
     "prune": (Writer, "prune"),
     "delete": (Run, "delete"),

@@ -9,8 +9,10 @@ for name in [name for name in os.environ if name.startswith(("SLURM_", "CKPTKEEP
 
 import jax  # noqa: E402
 import pytest  # noqa: E402
+from fake_gpu import FakeGpu  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
+from ckptkeeper.arrays import fetching, launching  # noqa: E402
 from ckptkeeper.triggers import lifetime  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
@@ -47,7 +49,8 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr("ckptkeeper.saving.saver.LARGEST_CHUNK", 256)
     monkeypatch.setattr("ckptkeeper.saving.cutting._ONE_FILE", 32)
     monkeypatch.setattr("ckptkeeper.restoring.filling._SMALL", 300)
-    monkeypatch.setattr("ckptkeeper.saving.placement._WORTH_A_COMPILATION", 100)
+    for module in ("placement", "plan"):
+        monkeypatch.setattr(f"ckptkeeper.saving.{module}.SMALL_CHUNK", 100)
     monkeypatch.setattr("ckptkeeper.saving.links._WORTH_LINKING", 100)
 
 
@@ -56,11 +59,25 @@ def accelerator(monkeypatch):
     """Sends CPU devices down the accelerator's paths. Returns their memory statistics, for the test to change."""
     stats = {
         "bytes_limit": 2**31,
+        "pool_bytes": 2**31,
         "bytes_in_use": 0,
         "peak_bytes_in_use": 2**30,
-        "largest_free_block_bytes": 2**31,
+        "largest_free_block_bytes": 0,
         "largest_alloc_size": 2**20,
     }
     monkeypatch.setattr("ckptkeeper.arrays.devices.is_accelerator", lambda device: True)
     monkeypatch.setattr("ckptkeeper.arrays.devices.memory_stats", lambda device: stats)
-    return stats
+    yield stats
+    lifetime.close_all()
+    launching.compiler.wait()
+    fetching._fetcher_for.cache_clear()
+
+
+@pytest.fixture
+def gpu(accelerator, monkeypatch):
+    """A model of a GPU, with its queue, allocator and driver."""
+    model = FakeGpu(monkeypatch)
+    yield model
+    model.finish_steps()
+    lifetime.close_all()
+    fetching._driver.cache_clear()

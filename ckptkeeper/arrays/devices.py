@@ -1,4 +1,4 @@
-"""What the engine asks of devices: where their memory is, how much is spare, and bit-exact cuts and transfers."""
+"""Where a device's memory is, how much of it is in use, and bit-exact copies of parts of its arrays."""
 
 import functools
 import math
@@ -28,6 +28,10 @@ def memory_stats(device: Device) -> Mapping[str, int] | None:
     return device.memory_stats()
 
 
+def has_pinned_memory(device: Device) -> bool:
+    return any(memory.kind == "pinned_host" for memory in device.addressable_memories())
+
+
 def default_device() -> Device:
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
@@ -51,8 +55,13 @@ def host_bytes(sharding: Sharding | None, shape: grid.Shape, dtype: np.dtype) ->
     return math.prod(sharding.shard_shape(shape)) * dtype.itemsize * len(sharding.addressable_devices)
 
 
+def is_packed(dtype: np.dtype) -> bool:
+    """Whether a device may keep several elements in one byte, where NumPy gives each a byte of its own."""
+    return chunks.name_of(dtype) == "int4"
+
+
 def bits_dtype(dtype: np.dtype) -> np.dtype:
-    """XLA may widen a small float just to move it, which is slow and rewrites NaNs. An integer is left alone."""
+    """The dtype in which to move an array. XLA may widen a small float to move it, which rewrites its NaNs."""
     return np.dtype(f"uint{8 * dtype.itemsize}") if chunks.is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
@@ -61,6 +70,8 @@ def moving(*dtypes: np.dtype) -> Iterator[None]:
     """Lets this thread transfer arrays of these dtypes, whatever guards and precision the program has set."""
     with ExitStack() as stack:
         stack.enter_context(jax.transfer_guard("allow"))
+        stack.enter_context(jax.debug_nans(False))
+        stack.enter_context(jax.debug_infs(False))
         if any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in set(dtypes)):
             stack.enter_context(enable_x64(True))
         yield
@@ -77,32 +88,15 @@ def slice_bits(array: jax.Array, start: jax.Array, size: grid.Shape) -> jax.Arra
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _cut(array: jax.Array, start: jax.Array, size: grid.Shape) -> jax.Array:
+def copy_region(array: jax.Array, start: jax.Array, size: grid.Shape) -> jax.Array:
     return jax.numpy.copy(slice_bits(array, start, size))  # without the copy, jit may hand back a whole input as it is
 
 
 def cut(array: jax.Array, area: grid.Region) -> jax.Array:
     """A copy of part of a single-device array, on the same device, as `bits_dtype`."""
     with moving(array.dtype), jax.default_device(*array.devices()):  # or jit would move an uncommitted array
-        return _cut(array, corner(area), grid.extent(area))
-
-
-def fetch(array: jax.Array, out: np.ndarray) -> None:
-    """Copies a chunk-sized array into `out`, by way of pinned memory where there is some."""
-    (device,) = array.devices()
-    with moving(array.dtype):
-        # `np.asarray` caches its result on the array, so it only ever sees a throwaway.
-        if _has_pinned_memory(device):
-            bounce = jax.device_put(array, sharding_on(device, memory_kind="pinned_host"))
-        else:
-            bounce = cut(array, grid.whole(array.shape))
-        np.copyto(out, np.asarray(bounce).view(out.dtype))
+        return copy_region(array, corner(area), grid.extent(area))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
-
-
-@functools.cache
-def _has_pinned_memory(device: Device) -> bool:
-    return any(memory.kind == "pinned_host" for memory in device.addressable_memories())

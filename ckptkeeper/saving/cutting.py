@@ -1,4 +1,4 @@
-"""Cutting a snapshot's arrays into chunks, and sharing those out among the processes that hold them."""
+"""Cutting a state's arrays into chunks, and sharing those out among the processes that hold them."""
 
 import functools
 from typing import Any, NamedTuple
@@ -7,11 +7,12 @@ import jax
 import msgspec
 import numpy as np
 from jax.sharding import Sharding
+from msgspec.structs import replace
 
-from ckptkeeper.arrays import devices, mapped, shardings
+from ckptkeeper.arrays import devices, fetching, launching, mapped, shardings
 from ckptkeeper.format import chunks, grid
-from ckptkeeper.format.contents import Leaf, chunk_key
-from ckptkeeper.saving.flattening import Array
+from ckptkeeper.format.contents import Item, Leaf, chunk_key
+from ckptkeeper.saving.flattening import Array, FlatState
 from ckptkeeper.units import MiB
 
 _ONE_FILE = MiB  # a leaf this small is not worth a file for each shard
@@ -24,43 +25,44 @@ class Piece(msgspec.Struct, gc=False):
     """A NumPy array, or a JAX array on one device."""
     area: grid.Region
     place: grid.Region
+    accelerator: devices.Device | None = None
+    """The device that holds `source`, unless that is in host memory."""
+    is_our_copy: bool = False
 
     @property
-    def device(self) -> devices.Device | None:
-        return None if isinstance(self.source, np.ndarray) else next(iter(self.source.devices()))
+    def region(self) -> launching.Region:
+        return launching.Region(self.source, self.area)
 
     def copy_to(self, out: np.ndarray) -> None:
         if isinstance(self.source, np.ndarray):
             mapped.read(self.source, self.area, out)
+        elif not self.accelerator:
+            fetching.fetch_through_jax(self.source, self.area, out)
+        elif self.is_our_copy:
+            fetching.fetcher_for(self.accelerator).drain(self.source, out)
         else:
-            whole = grid.extent(self.area) == self.source.shape
-            devices.fetch(self.source if whole else devices.cut(self.source, self.area), out)
+            fetching.fetcher_for(self.accelerator).fetch(self.source, self.area, out)
 
 
 class Chunk(msgspec.Struct, eq=False, gc=False):
     array: int
-    """Which of the snapshot's arrays it is from."""
+    """The index of the state's array that it is from."""
     leaf: Leaf
     position: int
     item: str
     cell: grid.Shape
     size: int
-    """Of its file."""
+    """The size of its file."""
     pieces: list[Piece]
     """Emptied once copied: on the CPU backend, a view that lives on stops the next step from donating."""
+    device: devices.Device | None
+    """The accelerator that holds all of it, if one does."""
     checksum: int = 0
     nonfinite: int = 0
 
     @property
     def key(self) -> str:
         return chunk_key(self.item, self.leaf, self.cell)
-
-    @property
-    def device(self) -> devices.Device | None:
-        """The accelerator that holds all of it, if one does."""
-        holders = {piece.device for piece in self.pieces}
-        device = holders.pop() if len(holders) == 1 else None
-        return device if device and devices.is_accelerator(device) else None
 
     def elements(self, file: np.ndarray) -> np.ndarray:
         return chunks.elements(file, self.leaf.chunk, chunks.dtype_named(self.leaf.dtype))
@@ -74,26 +76,42 @@ class Chunk(msgspec.Struct, eq=False, gc=False):
         self.pieces = []
 
 
-def cut_arrays(arrays: list[Array], chunk_bytes: int, process: int, processes: int) -> list[Chunk]:
-    """Gives every leaf its grid, and returns the chunks that this process writes.
+def cut_state(state: FlatState, chunk_bytes: int, process: int, processes: int) -> tuple[dict[str, Item], list[Chunk]]:
+    """Returns the state's items with a chunk shape in each array's leaf, and the chunks that this process writes."""
+    leaves, own = cut_arrays(state.arrays, chunk_bytes, process, processes)
+    with_chunk_shape = {id(array.leaf): leaf for array, leaf in zip(state.arrays, leaves, strict=True)}
+    items = {
+        name: replace(item, leaves=[with_chunk_shape.get(id(leaf), leaf) for leaf in item.leaves])
+        for name, item in state.items.items()
+    }
+    return items, own
 
-    The replicas of a shard take turns by the chunk's position, so they need no word between them.
+
+def cut_arrays(arrays: list[Array], chunk_bytes: int, process: int, processes: int) -> tuple[list[Leaf], list[Chunk]]:
+    """Returns each array's leaf with its chunk shape, and the chunks that this process writes.
+
+    The replicas of a shard take turns by the chunk's position, so the processes need not talk to share out the work.
     """
+    leaves = [replace(array.leaf, chunk=choose_chunk(array, chunk_bytes, processes)) for array in arrays]
     own: list[Chunk] = []
     with jax.transfer_guard("allow"):
-        for index, array in enumerate(arrays):
-            leaf = array.leaf
-            leaf.chunk = choose_chunk(array, chunk_bytes, processes)
+        for index, (array, leaf) in enumerate(zip(arrays, leaves, strict=True)):
             if 0 in leaf.shape:
                 continue
             size, sources = leaf.chunk_bytes, _sources(array)
+            is_on_accelerator = array.sharding is not None and not devices.in_host_memory(array.sharding)
             for position, cell, parts in _layout(array.sharding, leaf.shape, leaf.chunk):
                 turn = index + position
                 holders = [part.replicas[turn % len(part.replicas)] for part in parts]
-                if holders[0] in sources if array.is_global else turn % processes == process:
-                    pieces = [Piece(sources[one], p.area, p.place) for one, p in zip(holders, parts, strict=True)]
-                    own.append(Chunk(index, leaf, position, array.item, cell, size, pieces))
-    return own
+                is_ours = holders[0] in sources if array.is_global else turn % processes == process
+                if is_ours:
+                    pieces = [
+                        Piece(sources[holder], part.area, part.place, holder if is_on_accelerator else None)
+                        for holder, part in zip(holders, parts, strict=True)
+                    ]
+                    device = pieces[0].accelerator if len(pieces) == 1 else None
+                    own.append(Chunk(index, leaf, position, array.item, cell, size, pieces, device))
+    return leaves, own
 
 
 def choose_chunk(array: Array, chunk_bytes: int, processes: int) -> grid.Shape:
@@ -153,7 +171,7 @@ def _sources(array: Array) -> dict[Any, Any]:
     value, sharding = array.value, array.sharding
     if sharding is None:
         return {None: value}
-    has_view = devices.in_host_memory(sharding) and array.leaf.dtype != "int4"  # which is packed
+    has_view = devices.in_host_memory(sharding) and not devices.is_packed(value.dtype)
     shape = _shard_shape(sharding, array.leaf.shape)
 
     def source(shard: Any) -> Any:

@@ -1,32 +1,53 @@
 """128-bit keyed fingerprints of chunks, taken where the data lives."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import xxhash
 
-from ckptkeeper.arrays import devices, mapped
+from ckptkeeper.arrays import devices, launching, mapped
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.saving.cutting import Chunk, Piece
+from ckptkeeper.threads import map_parallel
 
 KEY_BYTES = 32
 
 
-def fingerprint(chunk: Chunk, key: bytes, buffer: chunks.ThreadBuffer) -> bytes:
-    """Covers the raw bits and their positions, and the leaf's shape and dtype."""
-    leaf = chunk.leaf
-    parts = [(piece.place, _of_piece(piece, key, buffer)) for piece in chunk.pieces]
-    return _hash(repr((leaf.dtype, leaf.shape, leaf.chunk, chunk.position, parts)).encode(), key)
+def fingerprints(own: Sequence[Chunk], key: bytes, threads: int) -> list[bytes]:
+    """Returns one for each chunk. It covers the raw bits and their positions, and the leaf's shape and dtype."""
+    launched = [(pieces, batch.launch()) for batch, pieces in device_batches(own, key)]
+    on_host = [piece for chunk in own for piece in chunk.pieces if isinstance(piece.source, np.ndarray)]
+    buffer = chunks.ThreadBuffer()
+    found = dict(zip(map(id, on_host), map_parallel(lambda p: _on_host(p, key, buffer), on_host, threads), strict=True))
+    with devices.moving():
+        results = jax.device_get([result for _, result in launched])  # one round trip for all
+    for (pieces, _), rows in zip(launched, results, strict=True):
+        found |= {id(piece): row.tobytes() for piece, row in zip(pieces, rows, strict=True)}
+
+    def of_chunk(chunk: Chunk) -> bytes:
+        leaf, parts = chunk.leaf, [(piece.place, found[id(piece)]) for piece in chunk.pieces]
+        return _hash(repr((leaf.dtype, leaf.shape, leaf.chunk, chunk.position, parts)).encode(), key)
+
+    return [of_chunk(chunk) for chunk in own]
 
 
-def _of_piece(piece: Piece, key: bytes, buffer: chunks.ThreadBuffer) -> bytes:
+def device_batches(own: Sequence[Chunk], key: bytes) -> list[tuple[launching.Batch, list[Piece]]]:
+    """The launches that fingerprint the pieces that are not in host memory."""
+    by_device: dict[devices.Device, list[Piece]] = {}
+    for piece in (piece for chunk in own for piece in chunk.pieces if not isinstance(piece.source, np.ndarray)):
+        by_device.setdefault(piece.accelerator or next(iter(piece.source.devices())), []).append(piece)
+    keys = (np.frombuffer(key, np.uint32).reshape(-1, 2),)
+    kernel = launching.Kernel(_on_device, stacks=True)
+    return [
+        found for pieces in by_device.values() for found in launching.split(kernel, pieces, lambda p: p.region, keys)
+    ]
+
+
+def _on_host(piece: Piece, key: bytes, buffer: chunks.ThreadBuffer) -> bytes:
     source, extent = piece.source, grid.extent(piece.area)
-    if not isinstance(source, np.ndarray):
-        with devices.moving(source.dtype):
-            keys = np.frombuffer(key, np.uint32).reshape(-1, 2)
-            return np.asarray(_on_device(source, devices.corner(piece.area), extent, keys)).tobytes()
     part = grid.view(source, piece.area)
     if not part.flags.c_contiguous or mapped.is_mapped(source):
         part = buffer.take(part.nbytes).view(part.dtype).reshape(extent)

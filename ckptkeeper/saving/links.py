@@ -5,12 +5,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ckptkeeper.errors import StorageError
-from ckptkeeper.format import chunks
 from ckptkeeper.format.checksums import TRAILER
 from ckptkeeper.saving.cutting import Chunk
-from ckptkeeper.saving.fingerprint import KEY_BYTES, fingerprint
+from ckptkeeper.saving.fingerprint import KEY_BYTES, device_batches, fingerprints
 from ckptkeeper.storage import Store, join
-from ckptkeeper.threads import map_parallel
 from ckptkeeper.units import KiB
 
 MOST_SAVES = 10
@@ -42,13 +40,15 @@ class Links:
         self._last: dict[str, _Written] = {}
         self._next: list[tuple[list[Chunk], _Written]] = []
 
+    def warm_up(self, own: list[Chunk]) -> None:
+        """Starts compiling, in the background, the programs that fingerprint such chunks."""
+        for batch, _ in device_batches(self._worth_linking(own), self._key):
+            batch.prepare()
+
     def link(self, own: list[Chunk], folder: str, threads: int) -> list[Chunk]:
         """Links what it can into `folder`, and returns those chunks."""
-        large = [chunk for chunk in own if chunk.size >= _WORTH_LINKING and self._store.can_link]
-        buffer = chunks.ThreadBuffer()
-        prints = dict(
-            zip(large, map_parallel(lambda c: fingerprint(c, self._key, buffer), large, threads), strict=True)
-        )
+        large = self._worth_linking(own)
+        prints = dict(zip(large, fingerprints(large, self._key, threads), strict=True))
         arrays: dict[int, list[Chunk]] = {}
         for chunk in large:
             arrays.setdefault(chunk.array, []).append(chunk)
@@ -74,6 +74,9 @@ class Links:
     def committed(self, folder: str) -> None:
         self._folder, self._last = folder, {group[0].key: written for group, written in self._next}
         self._next = []
+
+    def _worth_linking(self, own: list[Chunk]) -> list[Chunk]:
+        return [chunk for chunk in own if chunk.size >= _WORTH_LINKING] if self._store.can_link else []
 
     def _link_all(self, group: list[Chunk], last: _Written, folder: str) -> bool:
         pairs = list(zip(group, last.files, strict=True))

@@ -3,6 +3,7 @@
 import threading
 from dataclasses import asdict, dataclass
 
+from ckptkeeper.threads import waiting_in
 from ckptkeeper.units import format_duration, format_size
 
 
@@ -49,6 +50,7 @@ class SaveHandle:
         self.step = step
         self.unseen_error: BaseException | None = None
         """The save's error, until it has been raised once."""
+        self.waiting_threads: set[int] = set()
         self._outcome: SaveReport | BaseException | None = None
         self._finished = threading.Event()
 
@@ -61,7 +63,9 @@ class SaveHandle:
 
     def result(self, timeout: float | None = None) -> SaveReport:
         """Waits until the step is durable and the policy is applied. Raises what made the save fail."""
-        if not self._finished.wait(timeout):
+        with waiting_in(self.waiting_threads):
+            is_done = self._finished.wait(timeout)
+        if not is_done:
             raise TimeoutError(f"Step {self.step} is still being saved after {timeout} s.")
         if isinstance(self._outcome, SaveReport):
             return self._outcome
@@ -69,7 +73,7 @@ class SaveHandle:
         self.unseen_error = None
         raise self._outcome
 
-    def finish(self, outcome: SaveReport | BaseException) -> None:
+    def finish(self, outcome: SaveReport | BaseException, is_seen: bool = False) -> None:
         self._outcome = outcome
-        self.unseen_error = outcome if isinstance(outcome, BaseException) else None
+        self.unseen_error = outcome if isinstance(outcome, BaseException) and not is_seen else None
         self._finished.set()

@@ -1,33 +1,49 @@
-"""Running saves one at a time, in step with the job's other processes, and never losing an error."""
+"""Running a run's saves one at a time, in step with the job's other processes, and never losing an error."""
 
+import json
 import logging
 import math
 import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
+import msgspec
 
+from ckptkeeper.arrays.tracking import TrackedState, Tracker
+from ckptkeeper.config.settings import Settings
+from ckptkeeper.errors import InsufficientMemory
+from ckptkeeper.format.contents import Item
 from ckptkeeper.hosts.cluster import Cluster
-from ckptkeeper.memory.projection import LARGEST_CHUNK
+from ckptkeeper.memory.processes import own_memory
+from ckptkeeper.memory.projection import LARGEST_CHUNK, Projection
+from ckptkeeper.run.metrics import check_metrics, flatten_metrics
+from ckptkeeper.run.writer import Draft, Writer
 from ckptkeeper.saving import uniformity
 from ckptkeeper.saving.assembly import Part
+from ckptkeeper.saving.budgeting import Budgeter
+from ckptkeeper.saving.commit import Description, OrbaxMetadata, commit
+from ckptkeeper.saving.flattening import FlatState
+from ckptkeeper.saving.job import Job
 from ckptkeeper.saving.links import Links
-
-if TYPE_CHECKING:
-    from ckptkeeper.triggers.monitor import Monitor
-from ckptkeeper.config.settings import Settings
-from ckptkeeper.run.metrics import flatten_metrics
-from ckptkeeper.run.writer import Draft, Writer
-from ckptkeeper.saving.planner import Planner
+from ckptkeeper.saving.pipeline import Share, write_items
 from ckptkeeper.saving.reports import SaveHandle, SaveReport
-from ckptkeeper.saving.save import OrbaxMetadata, Save
 from ckptkeeper.storage import Store
-from ckptkeeper.threads import Task, try_start
 
 log = logging.getLogger("ckptkeeper")
+
+
+class _Request(NamedTuple):
+    """A save that has passed its checks. Nothing is written yet."""
+
+    state: FlatState
+    description: Description
+    tracked: TrackedState | None
+    projection: Projection
+    memory_before: int
 
 
 class Saver:
@@ -38,15 +54,15 @@ class Saver:
         store: Store,
         writer: Writer | None,
         cluster: Cluster,
-        planner: Planner,
-        monitor: "Monitor",
+        budgeter: Budgeter,
+        tracker: Tracker,
         settings: Settings,
-        on_save: Callable[[SaveReport], object] | None,
+        after_save: Callable[[SaveReport, Mapping[str, Item]], None],
     ) -> None:
-        self._store, self._writer, self._cluster, self._planner = store, writer, cluster, planner
-        self._monitor, self._on_save, self._step_name = monitor, on_save, settings.step_name
+        self._store, self._writer, self._cluster, self._budgeter = store, writer, cluster, budgeter
+        self._tracker, self._after_save, self._step_name = tracker, after_save, settings.step_name
         self._links = Links(store) if settings.link_unchanged else None
-        self._task: Task | None = None
+        self._job: Job | None = None
         self._skipped_metrics: set[str] = set()
         self.handle: SaveHandle | None = None
         """The latest save's."""
@@ -54,36 +70,42 @@ class Saver:
         self.newest: int | None = None
         """The step that was last saved or resumed, or is in flight."""
 
+    @property
+    def holds_memory(self) -> bool:
+        return bool(self.handle and not self.handle.done()) or self._budgeter.preparer.holds_memory
+
     def save(
-        self,
-        step: int,
-        state: Any,
-        metrics: Mapping[str, Any],
-        for_orbax: OrbaxMetadata,
-        tracked: Callable[[], bytes | None],
+        self, step: int, state: Any, metrics: Mapping[str, Any], for_orbax: OrbaxMetadata, *, urgent: bool = False
     ) -> SaveHandle:
+        """Returns once the save no longer needs `state`. An `urgent` save is tried however short memory is."""
         called = time.monotonic()
         self.wait_for_commit()
-        waited = time.monotonic() - called
-        prepared: list[Save] = []
+        waited, handle = time.monotonic() - called, SaveHandle(step)
+        job = Job(handle.waiting_threads)
+        request: _Request
 
-        def prepare() -> tuple[int, dict[str, str]]:
-            numbers = self.numbers(metrics)
-            if self._writer:
-                self._writer.check_step(step, numbers)
-            prepared.append(save := Save(self._store, self._planner, self._links, state, numbers, for_orbax, tracked()))
-            save.projection.check()
-            digests = uniformity.digests(save.snapshot) if self._cluster.processes > 1 else {}
-            return save.projection.chunk_bytes, {"the step's number": str(step), **digests}
+        def offer() -> tuple[int, dict[str, str]]:
+            nonlocal request
+            request = self._check(step, state, metrics, for_orbax, urgent, job)
+            digests = uniformity.digests(request.state) if self._cluster.processes > 1 else {}
+            return request.projection.chunk_bytes, {"the step's number": str(step), **digests}
 
-        draft, chunk_bytes = self._cluster.agree("begin", prepare, lambda offers: self._begin(step, offers))
-        prepared[0].draft = Draft(*draft)
-        return self._start(prepared[0], chunk_bytes, waited)
+        draft, chunk_bytes = self._cluster.agree("begin", offer, partial(self._begin, step))
+        # From here on the job ends the save, even one that has failed: the other processes expect to hear.
+        if not job.run(partial(self._run, job, handle, request, Draft(*draft), chunk_bytes, waited)):
+            self.wait_for_commit()
+        return handle
+
+    def expect(self, state: Any) -> None:
+        """Raises if a save of such a state would be refused. Starts what that save would otherwise wait for."""
+        flat = FlatState(state, abstract=True)
+        self._budgeter.project(flat).check()
+        self._budgeter.warm_up(flat, self._cluster.process, self._links)
 
     def wait_for_commit(self) -> None:
         """Raises the error of a save that failed, once."""
-        if self._task and not self._task.is_current:  # `on_save` may call the Keeper
-            self._task.join()
+        if self._job:
+            self._job.join()
         self.raise_failure()
 
     def raise_failure(self) -> None:
@@ -91,14 +113,37 @@ class Saver:
             self.handle.result()
 
     def numbers(self, metrics: Mapping[str, Any]) -> dict[str, float | None]:
+        """Flattens metrics into names and numbers, and warns once of each that is not a number."""
         if not isinstance(metrics, Mapping):
             raise TypeError(f"metrics must be a dict of names and numbers, not a {type(metrics).__name__}.")
         with jax.transfer_guard("allow"):
             numbers, skipped = flatten_metrics(metrics)
-        if news := sorted(set(skipped) - self._skipped_metrics):
-            self._skipped_metrics.update(news)
-            log.warning("These metrics are not single numbers, so they are not recorded: %s.", news)
+        check_metrics(numbers)
+        new = sorted(set(skipped) - self._skipped_metrics)
+        if new:
+            self._skipped_metrics.update(new)
+            log.warning("These metrics are not single numbers, so they are not recorded: %s.", new)
         return numbers
+
+    def _check(
+        self, step: int, state: Any, metrics: Mapping[str, Any], for_orbax: OrbaxMetadata, urgent: bool, job: Job
+    ) -> _Request:
+        """Takes the state apart, and raises unless it can be saved now. Runs on the caller's thread."""
+        flat, tracked = FlatState(state), self._tracker.snapshot()
+        flat.check_savable(self._store, has_tracked=bool(tracked))
+        # With an accelerator the save is planned while the queued steps run, unless planning needs the device itself.
+        if self._links or not self._budgeter.accelerator_is_warm:
+            job.wait_for_steps([array.value for array in flat.arrays])
+        job.wait_for_steps([leaf for leaf in jax.tree.leaves(metrics) if isinstance(leaf, jax.Array)])
+        numbers = self.numbers(metrics)
+        if self._writer:
+            self._writer.check_step(step, {} if urgent else numbers)  # a misspelt metric must not cost the last save
+        memory_before = own_memory() - self._budgeter.preparer.prepared_bytes
+        projection = self._budgeter.project(flat, tracked.nbytes if tracked else 0)
+        if not (urgent and isinstance(projection.refusal, InsufficientMemory)):
+            projection.check()
+        for_orbax = OrbaxMetadata(*json.loads(json.dumps(for_orbax)))  # a copy: the caller may change its own
+        return _Request(flat, Description(flat.files, numbers, for_orbax), tracked, projection, memory_before)
 
     def _begin(self, step: int, offers: list[Any]) -> tuple[Draft, int]:
         assert self._writer
@@ -106,68 +151,83 @@ class Saver:
         chunk_bytes = min(LARGEST_CHUNK, *(chunk_bytes for chunk_bytes, _ in offers))
         return self._writer.begin(step, self._step_name and self._step_name.format(step)), chunk_bytes
 
-    def _start(self, save: Save, chunk_bytes: int, waited: float) -> SaveHandle:
-        """From here on `_finish` ends the save, even one that has failed: the other processes expect to hear."""
-        self.handle = handle = SaveHandle(save.draft.step)
-        previous, self.newest, self._monitor.saving = self.newest, handle.step, True
-        failure = None
-
-        def write() -> Part:
-            if failure:
-                raise failure
-            return save.write(commits=self._cluster.is_primary)
-
-        def finish() -> None:
-            outcome = self._finish(save, write, waited)
-            if not isinstance(outcome, SaveReport):
+    def _run(
+        self, job: Job, handle: SaveHandle, request: _Request, draft: Draft, chunk_bytes: int, waited: float
+    ) -> None:
+        """The job's work. Whatever happens, it ends with a finished handle."""
+        previous, self.newest, self._job, self.handle = self.newest, draft.step, job, handle
+        try:
+            share = self._write_and_commit(job, request, draft, chunk_bytes)
+            report = self._report(job, request, draft, share, waited)
+        except BaseException as error:
+            try:
+                self._give_up(error, request, draft)
+            finally:
                 self.newest = previous
-            self._monitor.saving, self.finished_at = False, time.monotonic()
-            handle.finish(outcome)
-            if isinstance(outcome, SaveReport):
-                self._announce(outcome, save.metrics)
-
-        self._task, healthy = None, False
-        try:
-            save.plan(self._cluster, chunk_bytes)
-            self._task = try_start(finish)
-            healthy = save.capture(wait=self._task is not None)
-        except BaseException as error:
-            failure = error
-        if not self._task:  # the plan failed, or no thread can be had: a save that blocks is better than none
-            finish()
-        if not (healthy and self._task):
-            self.wait_for_commit()
-        if failure:
-            raise failure
-        return handle
-
-    def _finish(self, save: Save, write: Callable[[], Part], waited: float) -> SaveReport | BaseException:
-        writer = self._writer
-
-        def commit(parts: list[Any]) -> None:
-            assert writer
-            save.commit(writer, parts)
-            writer.prune()  # before the others hear, so that all processes then see the same steps
-
-        try:
-            with writer.writing(save.draft) if writer else nullcontext():
-                self._cluster.agree("commit", write, commit)
-            return save.report(waited)
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the staged copy of the state
-            error.add_note(f"This happened while step {save.draft.step} was being saved to {self._store.url}.")
-            save.release()
-            if writer:
-                writer.abort(save.draft)
-            return error
-
-    def _announce(self, report: SaveReport, metrics: dict[str, float | None]) -> None:
+                self._ended(handle, error, is_seen=job.caller_has_error)
+            return
+        self._ended(handle, report)
         log.info("%s", report)
         if self._writer:
-            self._writer.run.note("save", **report.scalars(""), metrics=metrics)
-        self._monitor.sample(record=True)
-        try:
-            if self._on_save:
-                self._on_save(report)
-        except Exception:
-            log.exception("on_save failed for step %d, which is safely saved.", report.step)
+            self._writer.run.note("save", **report.scalars(""), metrics=request.description.metrics)
+        self._after_save(report, share.written.items)
+
+    def _write_and_commit(self, job: Job, request: _Request, draft: Draft, chunk_bytes: int) -> Share:
+        store, writer, cluster, budgeter = self._store, self._writer, self._cluster, self._budgeter
+        tracked = request.tracked
+        share: Share
+
+        def write_share() -> Part:
+            nonlocal share
+            share = write_items(
+                request.state,
+                store,
+                draft.files,
+                budgeter.budget(draft.step, request.state, request.projection, chunk_bytes),
+                job,
+                process=cluster.process,
+                processes=cluster.processes,
+                links=self._links,
+                write_more=partial(tracked.write, store, draft.files, cluster.process) if tracked else None,
+                allocate=budgeter.preparer.allocate,
+            )
+            if not writer:
+                store.sync(share.unsynced)
+            return share.part
+
+        def commit_all(parts: list[Any]) -> None:
+            assert writer
+            commit(writer, draft, share, msgspec.convert(parts, list[Part]), request.description, job.began)
+            writer.prune()  # before the others hear, so that all processes then see the same steps
+
+        with writer.writing(draft) if writer else nullcontext():
+            cluster.agree("commit", write_share, commit_all)
+        if self._links:
+            self._links.committed(draft.folder)
+        budgeter.learn(request.projection, share.written, time.monotonic() - job.began)
+        return share
+
+    def _report(self, job: Job, request: _Request, draft: Draft, share: Share, waited: float) -> SaveReport:
+        now = time.monotonic()
+        return SaveReport(
+            step=draft.step,
+            path=self._store.path(draft.folder),
+            stall_seconds=waited + (job.released_at or now) - job.began,
+            waited_seconds=waited,
+            duration_seconds=now - job.began,
+            bytes_by_place=share.written.bytes_by_place,
+            peak_memory_bytes=max(0, share.written.peak_memory - request.memory_before),
+            projected_memory_bytes=request.projection.peak_bytes,
+        )
+
+    def _give_up(self, error: BaseException, request: _Request, draft: Draft) -> None:
+        traceback.clear_frames(error.__traceback__)  # they hold the staged copy of the state
+        error.add_note(f"This happened while step {draft.step} was being saved to {self._store.url}.")
+        request.state.arrays = []
+        if self._writer:
+            self._writer.abort(draft)
+
+    def _ended(self, handle: SaveHandle, outcome: SaveReport | BaseException, is_seen: bool = False) -> None:
+        self._budgeter.preparer.save_ended()
+        self.finished_at = time.monotonic()
+        handle.finish(outcome, is_seen)

@@ -15,18 +15,19 @@ from ckptkeeper.saving.flattening import FlatState
 from ckptkeeper.threads import map_parallel
 
 
-def digests(snapshot: FlatState) -> dict[str, str]:
+def digests(state: FlatState) -> dict[str, str]:
     """Of the tree's structure, and of each array that every process holds whole.
 
     Such an array is stored once, so values that differ between processes would be lost without a word.
     """
-    structure = [(name, [(x.path, x.dtype, x.shape) for x in item.leaves]) for name, item in snapshot.items.items()]
+    structure = [(name, [(x.path, x.dtype, x.shape) for x in item.leaves]) for name, item in state.items.items()]
     meshes: dict[Any, tuple[int, Any]] = {}  # each names all its devices, so it is spelt out only once
-    used = [meshes.setdefault(a.sharding, (len(meshes), a.leaf.sharding))[0] for a in snapshot.arrays if a.is_global]
-    layout = [used, list(meshes.values()), [array.is_global for array in snapshot.arrays]]
+    used = [meshes.setdefault(a.sharding, (len(meshes), a.leaf.sharding))[0] for a in state.arrays if a.is_global]
+    layout = [used, list(meshes.values()), [array.is_global for array in state.arrays]]
     found = {"the structure of the state": xxhash.xxh3_64(msgspec.json.encode([structure, layout]))}
-    whole = [array for array in snapshot.arrays if not array.is_global]
-    parts, buffer = cut_arrays(whole, SMALLEST_CHUNK, 0, 1), chunks.ThreadBuffer()
+    whole = [array for array in state.arrays if not array.is_global]
+    _, parts = cut_arrays(whole, SMALLEST_CHUNK, 0, 1)
+    buffer = chunks.ThreadBuffer()
 
     def digest(chunk: Chunk) -> bytes:
         file = buffer.take(chunk.size)
@@ -35,7 +36,7 @@ def digests(snapshot: FlatState) -> dict[str, str]:
 
     for chunk, value in zip(parts, map_parallel(digest, parts, 1), strict=True):
         found.setdefault(label(chunk.item, chunk.leaf.path), xxhash.xxh3_64()).update(value)
-    return {name: state.hexdigest() for name, state in found.items()}
+    return {name: hasher.hexdigest() for name, hasher in found.items()}
 
 
 def require_uniform(by_process: list[dict[str, str]]) -> None:

@@ -27,9 +27,14 @@ _MARGIN_SECONDS = 60.0
 
 
 class Monitor:
-    def __init__(self, preflight: Preflight, history: History | None, save_soon: Callable[[], None]) -> None:
-        self.saving = False
-        """Set during a save. Nothing is sampled meanwhile, since the save's own memory would look like a leak."""
+    def __init__(
+        self,
+        preflight: Preflight,
+        history: History | None,
+        save_soon: Callable[[], None],
+        is_saving: Callable[[], bool],
+    ) -> None:
+        self._is_saving = is_saving  # a save's own memory is not growth, so nothing is sampled meanwhile
         self._preflight, self._history, self._save_soon = preflight, history, save_soon
         self._samples: list[trend.Sample] = []
         self._lock = threading.Lock()
@@ -50,7 +55,7 @@ class Monitor:
         with self._lock:
             limit = min(self._preflight.limits(), key=lambda limit: limit.share)
             processes = tree_usage([os.getpid()])
-            if self.saving:
+            if self._is_saving():
                 return
             now = time.monotonic()
             room = limit.free - limit.trainers * (ALLOWANCE + SMALLEST_CHUNK)
@@ -83,7 +88,7 @@ class Monitor:
                 self._save_soon()
                 end = math.inf
             began = time.thread_time()
-            if not self.saving:
+            if not self._is_saving():
                 self.sample()
             pause = max(_SHORTEST_PAUSE, min(_LONGEST_PAUSE, _PAUSE_PER_COST * (time.thread_time() - began)))
 

@@ -23,6 +23,7 @@ class Schedule:
         self._deadline = math.inf
         self._refusals = 0
         self._requested = False
+        self._pace_from: tuple[int, float] | None = None
         self._restart_timer(self._interval.seconds)
 
     def is_due(self, step: int) -> bool:
@@ -39,6 +40,15 @@ class Schedule:
             self._next_step = self._multiple_after(step - 1)
         return step >= self._next_step or self._requested or self.signal is not None
 
+    def seconds_until_due(self, step: int) -> float:
+        """An estimate, from the pace of the steps since the last save. Infinite if there is none."""
+        now = self._clock()
+        first_step, first_time = self._pace_from = self._pace_from or (step, now)
+        by_steps = math.inf
+        if self._next_step and step > first_step:
+            by_steps = (self._next_step - step) * (now - first_time) / (step - first_step)
+        return min(by_steps, self._deadline - now)
+
     def save_soon(self) -> None:
         """Makes a save due on all processes. Any thread of any one process may call this."""
         self.requests.add(PLAIN_SAVE)
@@ -46,6 +56,7 @@ class Schedule:
     def saved(self, step: int) -> None:
         """Starts the next interval at a step that was saved or resumed."""
         self._next_step = self._multiple_after(step)
+        self._pace_from = None
         self._refusals = 0
         self._requested = False
         self._restart_timer(self._interval.seconds)

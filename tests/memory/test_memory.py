@@ -197,9 +197,9 @@ def test_a_fallback_does_not_hold_the_half_restored_state(run):
 def test_copies_go_back_to_the_kernel_as_they_are_written(run):
     code = """
         import threading
-        from ckptkeeper.saving import transfer
+        from ckptkeeper.saving import staging
         from ckptkeeper.storage.local import LocalStore
-        transfer._MAPPING, transfer.chunks.HUGE_PAGE = 32 * MiB, 4096
+        staging._BLOCK, staging.chunks.HUGE_PAGE = 32 * MiB, 4096
         write, returned, levels = LocalStore.write, threading.Event(), []
         def watched(store, key, data):
             if len(data) > MiB and returned.wait(20):

@@ -20,7 +20,6 @@ from support import assert_same, files_below, flip_bit, sharding, state_at, step
 
 import ckptkeeper as ck
 from ckptkeeper.orbax import CheckpointManager
-from ckptkeeper.saving.transfer import Transfer
 from ckptkeeper.storage.local import LocalStore
 
 A = ocp.args
@@ -250,14 +249,14 @@ def test_a_damaged_step_raises_and_says_how_to_go_on(run):
 
 
 def test_a_failed_background_save_is_raised_and_is_no_step(run, monkeypatch):
-    def fail(transfer):
+    def fail(*_):
         raise ck.StorageError("The disk is gone.")
 
     with CheckpointManager(run, options=Options(max_to_keep=1)) as manager:
         save(manager, 1)
         manager.wait_until_finished()
         with monkeypatch.context() as patch, pytest.raises(ck.StorageError, match="is gone"):
-            patch.setattr(Transfer, "write", fail)
+            patch.setattr("ckptkeeper.saving.pipeline.write", fail)
             save(manager, 2)
             manager.wait_until_finished()
         assert manager.all_steps() == [1]

@@ -11,12 +11,11 @@ import pytest
 from support import assert_same, flip_bit, random_bits, step_folders
 
 import ckptkeeper as ck
-from ckptkeeper.format.chunks import ThreadBuffer
 from ckptkeeper.run.retention import decide
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import total_bytes
 from ckptkeeper.saving.cutting import cut_arrays
-from ckptkeeper.saving.fingerprint import fingerprint
+from ckptkeeper.saving.fingerprint import fingerprints
 from ckptkeeper.saving.flattening import FlatState
 from ckptkeeper.storage import open_store
 
@@ -32,8 +31,8 @@ def linked(keeper, step, state=None):
 
 
 def print_of(array, key=bytes(range(32))):
-    (chunk,) = cut_arrays(FlatState({"w": jax.device_put(array)}).arrays, 2**24, 0, 1)
-    return fingerprint(chunk, key, ThreadBuffer())
+    _, own = cut_arrays(FlatState({"w": jax.device_put(array)}).arrays, 2**24, 0, 1)
+    return fingerprints(own, key, 1)[0]
 
 
 @pytest.fixture(params=["host", "device"])

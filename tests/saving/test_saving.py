@@ -9,6 +9,7 @@ import time
 
 import jax
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 import pytest
 from support import assert_same, files_below, random_bits, run_python, save_steps, sharding, state_at, step_folders
@@ -16,6 +17,7 @@ from support import assert_same, files_below, random_bits, run_python, save_step
 import ckptkeeper as ck
 from ckptkeeper.config.settings import Settings
 from ckptkeeper.errors import StorageError
+from ckptkeeper.format.checksums import encode_document
 from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.storage.local import LocalStore
 from ckptkeeper.triggers.schedule import Schedule
@@ -277,7 +279,7 @@ def test_keep_one_leaves_one_step_after_ten_restarts_without_a_policy(run):
 @pytest.mark.parametrize("file", ["ckptkeeper.json", "2/ckptkeeper-step.json"])
 def test_a_newer_format_is_refused_and_nothing_changes(run, file):
     save_steps(run, [1, 2])
-    (run / file).write_text(json.dumps(json.loads((run / file).read_text()) | {"format_version": 2}))
+    (run / file).write_bytes(encode_document(msgspec.defstruct("Newer", ["format_version"])(2)))
     before = files_below(run)
     for use in (ck.Keeper, ck.load):
         with pytest.raises(ck.NewerFormat, match=r"format version 2.*Upgrade ckptkeeper"):

@@ -1,0 +1,60 @@
+"""Writing a state's items into a folder, within a budget. It knows nothing of runs, locks or retention."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from ckptkeeper.arrays.side_files import store_files
+from ckptkeeper.saving import staging
+from ckptkeeper.saving.assembly import Part, pack
+from ckptkeeper.saving.capture import capture
+from ckptkeeper.saving.flattening import FlatState
+from ckptkeeper.saving.job import Job
+from ckptkeeper.saving.links import Links
+from ckptkeeper.saving.plan import Budget, plan
+from ckptkeeper.saving.write import Written, write
+from ckptkeeper.storage import Store, join
+
+Files = dict[str, tuple[int, int]]
+"""The size and checksum of each file, by its key in the folder."""
+
+
+class Share(NamedTuple):
+    """One process's share of a step."""
+
+    part: Part
+    """For `assembly.assemble`, which makes the step's metadata from the parts of all processes."""
+    unsynced: list[str]
+    written: Written
+
+
+def write_items(
+    state: FlatState,
+    store: Store,
+    folder: str,
+    budget: Budget,
+    job: Job,
+    *,
+    process: int = 0,
+    processes: int = 1,
+    links: Links | None = None,
+    write_more: Callable[[], Files] | None = None,
+    allocate: staging.Allocator = staging.allocate_fresh,
+) -> Share:
+    """Runs the stages `plan`, `capture` and `write` for this process's share of `state`.
+
+    The callbacks of files items, and `write_more`, run first, on the thread that started `job`. That thread is
+    released as soon as nothing depends on its arrays.
+    """
+    job.check()
+    files: Files = {}
+    for item, callback in state.writers.items():
+        if process == 0 or callback.every_process:
+            files |= job.on_callers_thread(partial(store_files, store, folder, item, callback))
+    if write_more:
+        files |= job.on_callers_thread(write_more)
+    with capture(plan(state, folder, budget, process, processes, links), job, allocate) as captured:
+        written = write(captured, store, folder, job)
+    own = [*written.linked, *written.chunks]
+    part = Part(pack(own), files, links.shared(folder) if links else [])
+    return Share(part, [join(folder, key) for key in (*files, *(chunk.key for chunk in own))], written)
