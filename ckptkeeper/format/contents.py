@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import msgspec
@@ -91,12 +91,23 @@ class Contents(msgspec.Struct):
     shardings: list[dict[str, Any]] = []
 
 
-def encode_contents(items: dict[str, Item], files: dict[str, tuple[int, int]]) -> bytes:
+def encode_contents(
+    items: dict[str, Item], files: dict[str, tuple[int, int]], written: Iterator[tuple[bytes, int]]
+) -> bytes:
+    """`written` gives the chunks' checksums and the level (`FINITE` to `NAN`) of each array, in the items' order."""
     distinct = {id(leaf.sharding): leaf.sharding for item in items.values() for leaf in item.leaves if leaf.sharding}
     indices = {identity: index for index, identity in enumerate(distinct)}
 
     def stored(leaf: Leaf) -> Leaf:
-        return replace(leaf, sharding=None, sharding_index=indices.get(id(leaf.sharding)))
+        checksums, level = next(written) if leaf.is_array else (b"", FINITE)
+        return replace(
+            leaf,
+            sharding=None,
+            sharding_index=indices.get(id(leaf.sharding)),
+            checksums=checksums,
+            has_nan=level == NAN,
+            has_inf=level == INFINITE,
+        )
 
     items = {name: replace(item, leaves=list(map(stored, item.leaves))) for name, item in items.items()}
     return msgspec.json.encode(Contents(items, files, list(distinct.values())))

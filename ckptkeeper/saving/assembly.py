@@ -9,7 +9,7 @@ import numpy as np
 
 from ckptkeeper.format import grid, orbax_files
 from ckptkeeper.format.checksums import crc32c, require_readable
-from ckptkeeper.format.contents import CONTENTS, FINITE, INFINITE, NAN, Item, encode_contents, label
+from ckptkeeper.format.contents import CONTENTS, FINITE, NAN, Item, encode_contents, label
 from ckptkeeper.format.reading import METADATA_LIMIT
 from ckptkeeper.saving.cutting import Chunk
 
@@ -50,7 +50,7 @@ def assemble(
     custom_metadata: Mapping[str, Any],
     times: tuple[float, float],
 ) -> Assembled:
-    """Fills in the leaves of `items` from the processes' `parts`, and returns the step's metadata."""
+    """Returns the step's metadata, from its `items` and the processes' `parts`. Changes neither."""
     arrays = [(name, leaf) for name, item in items.items() for leaf in item.leaves if leaf.is_array]
     shared: dict[str, dict[str, int]] = {}
     writes = [bytearray(grid.count(leaf.shape, leaf.chunk)) for _, leaf in arrays]
@@ -65,22 +65,23 @@ def assemble(
             shared.setdefault(arrays[array][0], {})[identity] = size
     if any(counts.count(1) != len(counts) for counts in writes):
         raise AssertionError("The processes did not write each chunk exactly once.")
-    nonfinite = {}
-    for (item, leaf), trailers, level in zip(arrays, checksums, levels, strict=True):
-        leaf.checksums = trailers.tobytes()
-        leaf.has_nan, leaf.has_inf = level == NAN, level == INFINITE
-        if level != FINITE:
-            nonfinite[label(item, leaf.path)] = level, leaf.nbytes
+    nonfinite = {
+        label(item, leaf.path): (level, leaf.nbytes)
+        for (item, leaf), level in zip(arrays, levels, strict=True)
+        if level != FINITE
+    }
     largest = sorted(nonfinite.items(), key=lambda entry: -entry[1][1])[:_NAMED_LEAVES]
 
     files = json_files | orbax_files.step_files(items, metrics, custom_metadata, *times)
     listed = {key: (len(data), crc32c(data)) for key, data in files.items()}
     listed |= {key: entry for part in parts for key, entry in part.files.items()}
-    files[CONTENTS] = require_readable(encode_contents(items, listed), METADATA_LIMIT, "The table of contents")
+    written = zip((array.tobytes() for array in checksums), levels, strict=True)
+    files[CONTENTS] = require_readable(encode_contents(items, listed, written), METADATA_LIMIT, "The table of contents")
 
     sizes = dict.fromkeys(items, 0)
     for key, (size, _) in listed.items():
-        if (item := key.partition("/")[0]) in sizes:
+        item = key.partition("/")[0]
+        if item in sizes:
             sizes[item] += size
     for (item, leaf), counts in zip(arrays, writes, strict=True):
         sizes[item] += len(counts) * leaf.chunk_bytes
