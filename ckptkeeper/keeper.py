@@ -383,7 +383,8 @@ class Keeper:
     def track(self, **objects: Any) -> None:
         """Saves the state of data iterators or random generators with each step, for `resume` to put back.
 
-        Call it before or after `resume`. Each process tracks its own objects.
+        Call it before or after `resume`. The first object under a name gets the saved state; a later one, such as the
+        next epoch's iterator, starts as it is. Each process tracks its own objects.
 
         Args:
             **objects: By name, objects with `get_state` and `set_state`, or with `state_dict` and `load_state_dict`,

@@ -54,13 +54,14 @@ class Preemption:
         self._jax_catches_sigterm = signal.SIGTERM in settings.signals
         self._postponed = self._saved = self._recorded = False
         self._failure: Exception | None = None
-        self._unrecorded: tuple[int, int] | None = None
-        """The step and the signal of a preemption that is yet to be written to the run's history."""
+        self._event: tuple[int, int] | None = None
+        """The step and the signal of the preemption, for the run's history."""
 
     @property
     def signalled(self) -> bool:
         """Whether a signal has come. On several hosts, one that only this host has seen must not steer the program."""
-        return bool(self._schedule.signal or (self._cluster.processes == 1 and self._listener.received))
+        known_to_all = self._schedule.signal or self._event
+        return bool(known_to_all or (self._cluster.processes == 1 and self._listener.received))
 
     def watch(self, step: int) -> None:
         """Call at each step, before the schedule is asked. The first call installs the signal handlers.
@@ -103,13 +104,13 @@ class Preemption:
         """Notes that the program has been told of the signal at this step, and will save and exit by itself."""
         self._listener.mark_handled()
         self._saved = True
-        self._unrecorded = self._unrecorded or (step, number)
+        self._event = self._event or (step, number)
 
     def record(self, *, closing: bool = False) -> None:
         """Adds the preemption to the run's history, once its step is saved or the Keeper closes."""
-        if self._recorded or not self._unrecorded:
+        if self._recorded or not self._event:
             return
-        step, number = self._unrecorded
+        step, number = self._event
         newest = self._saver.newest or 0
         if closing or newest >= step:
             self._recorded = True
@@ -149,7 +150,7 @@ class Preemption:
         except Exception as error:
             self._fail(error)
             return
-        self._unrecorded = step, number
+        self._event = step, number
         self.record(closing=True)
 
     def _fail(self, error: Exception) -> None:

@@ -161,6 +161,21 @@ def test_a_failed_save_does_not_cost_the_one_after_the_signal(run, monkeypatch):
         assert step_folders(run) == [1]
 
 
+@pytest.mark.parametrize("told_by", ["a signal", "JAX"])
+def test_the_save_after_a_signal_is_tried_however_short_memory_is(run, monkeypatch, told_by):
+    with CheckpointManager(run, memory_limit="1MiB") as manager:
+        with pytest.raises(ck.InsufficientMemory):
+            save(manager, 1)
+        if told_by == "JAX":  # as on several hosts, where the program need not poll
+            monkeypatch.setattr(ocp.utils, "reached_preemption", lambda step: step == 2)
+        else:
+            manager.reached_preemption(1)
+            signal.raise_signal(signal.SIGTERM)
+        assert save(manager, 2) == [True]
+    assert step_folders(run) == [2]
+    assert [event["step"] for event in opened(run).events.read() if event["kind"] == "preempt"] == [2]
+
+
 def test_a_superseded_writer_cannot_unpin(run):
     manager = CheckpointManager(run, options=Options(max_to_keep=1, keep_time_interval=datetime.timedelta(hours=1)))
     save(manager, 1, 2)

@@ -208,6 +208,16 @@ def test_when_only_one_save_fits_the_grace_the_one_in_flight_is_finished(run, mo
     assert ("may be cut off" in caplog.text) == (grace == 0.1)
 
 
+def test_the_last_save_is_tried_however_short_memory_is(run, heard):
+    with ck.Keeper(run, memory_limit="1MiB") as keeper:
+        with pytest.raises(ck.InsufficientMemory):
+            keeper.maybe_save(1, state_at(1), force=True)
+        signal.raise_signal(signal.SIGUSR1)
+        with pytest.raises(ck.Preempted):
+            keeper.maybe_save(2, state_at(2))
+    assert_same(ck.load(run), state_at(2))
+
+
 def test_under_slurm_a_save_lands_before_the_time_limit(run, monkeypatch, caplog):
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 50))
     with ck.Keeper(run) as keeper:
