@@ -29,9 +29,6 @@ def reread_if_damaged(read: Callable[[], T]) -> T:
         return read()
 
 
-seen_twice = reread_if_damaged  # the old name, until its callers have switched
-
-
 def require_readable(data: bytes, limit: int, what: str) -> bytes:
     """Returns `data`, unless it is over its readers' limit: the file would be written, and then count as damaged."""
     if len(data) > limit:

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 
 def read_manifest(store: Store) -> Manifest | None:
+    """None if ckptkeeper has never written to the run."""
     return _read_manifest(store)[0]
 
 
@@ -23,6 +24,7 @@ def policy_of(manifest: Manifest | None) -> Keep | None:
 
 
 def update_manifest(store: Store, change: Callable[[Manifest], Manifest]) -> Manifest:
+    """Stores the changed manifest and returns it. In a new run, this also makes the run's id."""
     before, data = _read_manifest(store)
     manifest = change(before or Manifest(secrets.token_hex(16)))
     if not store.exists(RUN_ID):
@@ -35,10 +37,6 @@ def update_manifest(store: Store, change: Callable[[Manifest], Manifest]) -> Man
     return manifest
 
 
-def ensure_manifest(store: Store) -> Manifest:
-    return update_manifest(store, lambda manifest: manifest)
-
-
 def read_record(store: Store, folder: str) -> Record | None:
     """The step's record, or None if it has none."""
     with suppress(FileNotFoundError):
@@ -47,19 +45,21 @@ def read_record(store: Store, folder: str) -> Record | None:
 
 
 def require_record(store: Store, folder: str) -> Record:
-    if record := read_record(store, folder):
+    record = read_record(store, folder)
+    if record:
         return record
     raise DamagedCheckpoint(f"{store.path(join(folder, RECORD))} is missing.")
 
 
 def update_record(store: Store, folder: str, change: Callable[[Record], Record]) -> Record:
-    """Returns the record as it was before."""
+    """Stores the changed record, and returns the one that it replaced."""
     record, data = _read(store, join(folder, RECORD), Record)
     swap(store, join(folder, RECORD), encode_document(change(record)), data)
     return record
 
 
 def swap(store: Store, key: str, data: bytes, expected: bytes | None) -> None:
+    """Like `store.replace`, but raises if the file is not as `expected`."""
     if not store.replace(key, data, expected):
         raise StorageError(f"{store.path(key)} was changed by someone else just now. Try again.")
 
@@ -78,7 +78,8 @@ def _read_manifest(store: Store) -> tuple[Manifest | None, bytes | None]:
     except (TypeError, ValueError) as error:
         problem = f"{store.path(MANIFEST)} holds no valid policy: {error}"
     raise DamagedCheckpoint(
-        f"{problem} Nothing was deleted. Remove that file and give the policy again: the steps hold the rest."
+        f"{problem} Nothing was deleted. Open the run with keep=, or remove that file and give the policy again: "
+        "the steps hold the rest."
     )
 
 

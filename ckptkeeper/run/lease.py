@@ -121,7 +121,7 @@ def hold(
     Yields:
         A function that raises RunLocked if the lease has been lost.
     """
-    lease = Lease(store, kind, False)
+    lease = Lease(store, kind)
     try:
         try:
             try:
@@ -139,7 +139,7 @@ def hold(
 class Lease:
     """One lock file and its heartbeat. Making the object takes nothing, so its owner can first arrange the release."""
 
-    def __init__(self, store: Store, kind: str, taken: bool = True) -> None:
+    def __init__(self, store: Store, kind: str) -> None:
         process, host = psutil.Process(), re.sub(r"[^\w.-]", "-", socket.gethostname())[:64]
         started, nonce = str(int(process.create_time())), _program(process) + secrets.token_hex(6)
         self.holder = Holder(kind, host, str(process.pid), started, _machine(), _digest(store.url), nonce)
@@ -148,8 +148,6 @@ class Lease:
         # Releasing this lock stops the heartbeat. Unlike an Event, a Ctrl-C cannot leave it half set.
         self._beating = threading.Lock()
         self._beating.acquire()
-        if taken:  # the old interface, until its caller has switched
-            self.acquire(None)
 
     @classmethod
     def exclusive(cls, store: Store, kind: str, patience: float) -> "Lease":
@@ -158,7 +156,7 @@ class Lease:
         for earlier in list(_held.values()):
             if kind == earlier.holder.kind == WRITER and earlier._store.url == store.url:
                 earlier.release()
-        lease = cls(store, kind, False)
+        lease = cls(store, kind)
         try:
             lease.acquire(patience)
             return lease
@@ -203,7 +201,7 @@ class Lease:
                     return
                 self._withdraw()
                 # A rival that saw this name may still delete it, so the next try has another.
-                self.holder = Lease(store, kind, False).holder
+                self.holder = Lease(store, kind).holder
             certain = [rival for rival, is_certain in rivals.items() if is_certain]
             if certain and time.monotonic() >= deadline:
                 raise RunLocked(

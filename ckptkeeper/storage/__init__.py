@@ -1,4 +1,4 @@
-"""Where a run's bytes live: one small protocol, for local files and for object stores."""
+"""Where a run's bytes live: file operations and a commit protocol, for filesystems and for object stores."""
 
 import importlib
 import os
@@ -25,7 +25,8 @@ def open_store(location: Location) -> Store:
     if not text.strip():
         raise ValueError("The checkpoint path is empty. Give a folder.")
     # `pathlib` turns gs://b into gs:/b. Taking that for a local folder would leave the run on a disk that vanishes.
-    if url := _URL.fullmatch(text.strip()):
+    url = _URL.fullmatch(text.strip())
+    if url:
         return _open_bucket(text, (url["scheme"] or url["short"]).lower(), url["rest"] or url["tail"] or "")
     if "://" in text or re.search(r"/(s3|gs):/", text):
         raise ValueError(f"{text!r} has a URL inside a local path. Give the URL alone, without making it absolute.")

@@ -1,7 +1,7 @@
 """The file operations that every store offers.
 
 A key is a `/`-separated path below the store's root, and `""` is the root. A missing key raises
-FileNotFoundError. A full store raises InsufficientDisk. Any other failure is retried if it may pass, and then
+FileNotFoundError. A full store raises InsufficientDisk. Any other failure is retried if it is transient, and then
 raised as StorageError.
 """
 
@@ -29,7 +29,7 @@ class File(NamedTuple):
 
 
 class Space(NamedTuple):
-    """What a store has free. None is no known limit."""
+    """What a store has free. None means that no limit is known."""
 
     bytes: int | None = None
     files: int | None = None
@@ -84,7 +84,7 @@ class FileOperations(Protocol):
     def write(self, key: str, data: bytes | memoryview) -> None:
         """Creates a file and its folders, or raises FileExistsError. It is durable only after `sync`.
 
-        A file that has these very bytes may count as written.
+        A store may also succeed if the file exists with the same bytes.
         """
 
     def upload(self, key: str, source: Path) -> None:
@@ -108,7 +108,8 @@ class FileOperations(Protocol):
     def delete_tree(self, folder: str, shadow: str | None = None) -> None:
         """Removes a folder, if it is there. Never follows a link out of the root.
 
-        Does not go on once `shadow` has gone: someone else has then finished the job, and may be using the name.
+        If the folder `shadow` is given, it stops once that has gone: someone else has then finished the deletion, and
+        may be using the name again.
         """
 
 

@@ -139,42 +139,29 @@ class BucketStore:
             copy([one for one in page.objects if one.name != marker])
         copy(last)
 
-    # The old interface, until its callers have switched.
-    renames = False
-
-    def move(self, folder: str, destination: str, shadow: str | None = None) -> None:
-        self.commits.move(folder, destination, shadow) if shadow else self.copy_tree(folder, destination)
-
-    def begin(self, folder: str, shadow: str) -> str:
-        return self.commits.begin(folder, shadow)
-
-    def publish(self, folder: str, shadow: str) -> None:
-        self.commits.publish(folder, shadow)
-
-    def withdraw(self, folder: str, shadow: str) -> list[str]:
-        return self.commits.withdraw(folder, shadow)
-
     def _name(self, key: str) -> str:
         if {".", ".."} & set(key.split("/")):  # an HTTP client or a server may resolve them
             raise StorageError(f"{self.path(key)} leads out of {self.url}, so it is left alone.")
         return join(self._root, key)
 
     def _prefix(self, folder: str) -> str:
-        return f"{name}/" if (name := self._name(folder)) else ""
+        name = self._name(folder)
+        return f"{name}/" if name else ""
 
     def _pages(self, folder: str, delimiter: str = "") -> Iterator[Page]:
         page = self._service.page(self._prefix(folder), delimiter, None)
         yield page
         while page.next:
-            yield (page := self._service.page(self._prefix(folder), delimiter, page.next))
+            page = self._service.page(self._prefix(folder), delimiter, page.next)
+            yield page
 
     def _in_order_of_deletion(self, folder: str) -> Iterator[list[str]]:
-        """A page at a time. The marker goes first, and our own files, which tell whose remains these are, last."""
+        """Batches of object names. The marker goes first, and last our own files, which identify a leftover."""
         marker, own = self._name(join(folder, MARKER)), self._name(join(folder, _OWN_FILES))
         last: list[str] = []
         for number, page in enumerate(self._pages(folder)):
             names = [one.name for one in page.objects]
-            if marker in names or (number == 0 and page.next):
+            if marker in names or (number == 0 and page.next):  # it may be on a later page
                 yield [marker]
             last += [name for name in names if name.startswith(own)]
             yield [name for name in names if name != marker and not name.startswith(own)]
@@ -196,7 +183,7 @@ class BucketStore:
         return None, None
 
     def _require_same(self, key: str, file: BinaryIO) -> None:
-        """A write whose answer was lost is sent again, and then finds its own bytes in the way."""
+        """Raises unless `key` has the bytes of `file`, as it does when a write is repeated after a lost answer."""
         start = file.seek(0)
         while self.read(key, start, _BLOCK) == (block := file.read(_BLOCK)):
             if len(block) < _BLOCK:

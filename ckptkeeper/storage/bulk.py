@@ -1,7 +1,7 @@
-"""A bucket's many and large requests, through tensorstore, which holds no GIL while they run.
+"""Writes, chunk reads and deletions in a bucket. They go through tensorstore, which holds no GIL while they run.
 
-Its Python interface cannot do the rest: it lists with no delimiter, sizes or times, and on GCS it takes a listing
-that was denied for an empty one.
+The vendor's client does everything else, because tensorstore's Python interface cannot: it lists with no delimiter,
+sizes or times, and on GCS it reports a listing that was denied as an empty one.
 """
 
 import functools
@@ -24,31 +24,31 @@ _HEAP = Heap()
 
 
 class Bulk:
-    """Where tensorstore cannot be used, the service's own client stands in."""
+    """Falls back on the vendor's client in a forked child, and for names that tensorstore cannot address."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
 
     def spec(self, retries: int) -> dict[str, Any]:
-        """tensorstore's own default is to retry for a quarter of an hour, in silence."""
+        """The bucket's tensorstore spec. Its own default would be to retry silently for a quarter of an hour."""
         spec = self._service.kvstore()
         return spec | {f"{spec['driver']}_request_retries": {"max_retries": retries, "initial_delay": "0.05s"}}
 
     def create(self, name: str, data: bytes | memoryview) -> bool:
-        """False if there is such an object."""
+        """Writes a new object. Returns False if one has that name already."""
         if not self._suits(name):
             return self._service.put(name, io.BytesIO(data), len(data), None)
 
         def start() -> Any:
             return self._kvstore.write(name, bytes(data), if_equal=_absent())
 
-        with _HEAP.borrowed(len(data)):
-            return bool(self._request(name, len(data), lambda: _HEAP.copying(len(data), start)).generation)
+        with _HEAP.trimmed_after(len(data)):
+            return bool(self._request(name, len(data), lambda: _HEAP.run_copy(len(data), start)).generation)
 
     def read_into(self, name: str, buffer: memoryview) -> int:
         if not self._suits(name):
             return _fill(buffer, self._service.get(name, 0, len(buffer))[0])
-        with _HEAP.borrowed(len(buffer)):
+        with _HEAP.trimmed_after(len(buffer)):
             return self._read_into(name, buffer)
 
     def delete(self, name: str) -> None:
@@ -60,8 +60,8 @@ class Bulk:
     def _read_into(self, name: str, buffer: memoryview) -> int:
         found = self._request(name, len(buffer), lambda: self._kvstore.read(name))
         if found.state != "value":
-            raise self._service.worded(name, Failure(404, "missing"))
-        return _HEAP.copying(len(buffer), lambda: _fill(buffer, found.value))
+            raise self._service.error_for(name, Failure(404, "missing"))
+        return _HEAP.run_copy(len(buffer), lambda: _fill(buffer, found.value))
 
     def _suits(self, name: str) -> bool:
         """In a forked child, tensorstore would hang or abort."""

@@ -54,8 +54,9 @@ class Gcs(Service):
             page = next(listing.pages)
             return Page(list(map(_described, page)), list(page.prefixes), listing.next_page_token)
 
-        if (page := self.request(prefix, send, {404: None})) is None:
-            raise self.worded(prefix, self.missing_bucket())
+        page = self.request(prefix, send, {404: None})
+        if page is None:
+            raise self.error_for(prefix, self.missing_bucket())
         return page
 
     def stat(self, name: str) -> Object:

@@ -25,25 +25,28 @@ _WORTH_TRIMMING = 32 * MiB
 class Heap:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._borrowers = self._borrowed = 0
+        self._requests = self._untrimmed = 0
         self._copies: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
 
     @contextmanager
-    def borrowed(self, size: int) -> Iterator[None]:
-        """Freed memory goes back to the kernel when the last of a burst of requests ends."""
+    def trimmed_after(self, size: int) -> Iterator[None]:
+        """Wraps a request of `size` bytes. When the last of a burst ends, freed memory goes back to the kernel."""
         with self._lock:
-            self._borrowers, self._borrowed = self._borrowers + 1, self._borrowed + size
+            self._requests += 1
+            self._untrimmed += size
         try:
             yield
         finally:
             with self._lock:
-                self._borrowers -= 1
-                if not self._borrowers and self._borrowed >= _WORTH_TRIMMING:
-                    self._borrowed = 0
-                    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+                self._requests -= 1
+                if not self._requests and self._untrimmed >= _WORTH_TRIMMING:
+                    self._untrimmed = 0
+                    libc = ctypes.CDLL(None)
+                    if hasattr(libc, "malloc_trim"):  # only glibc has it
+                        libc.malloc_trim(0)
 
-    def copying(self, size: int, copy: Callable[[], T]) -> T:
-        """Runs every large `copy` on one thread, and so in one arena. They hold the GIL, so nothing is lost."""
+    def run_copy(self, size: int, copy: Callable[[], T]) -> T:
+        """Runs every large `copy` on one thread, and so in one arena. Copies hold the GIL, so this costs no speed."""
         with self._lock:
             hand_over = size >= _WORTH_HANDING_OVER and self._has_thread
         if not hand_over:
@@ -58,10 +61,10 @@ class Heap:
 
     def _serve(self) -> None:
         while True:
-            _settle(*self._copies.get())
+            _run(*self._copies.get())
 
 
-def _settle(copy: Callable[[], T], result: Future[T]) -> None:
+def _run(copy: Callable[[], T], result: Future[T]) -> None:
     try:
         result.set_result(copy())
     except BaseException as error:

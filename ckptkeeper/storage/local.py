@@ -1,4 +1,4 @@
-"""The storage protocol on a filesystem. It needs neither flock, hard links nor O_DIRECT."""
+"""The file operations on a filesystem. They need neither flock, hard links nor O_DIRECT."""
 
 import errno
 import functools
@@ -27,6 +27,7 @@ _SYNC_THREADS = 16  # concurrent syncs share one journal commit
 _FIRST_PAUSE_SECONDS = 0.1
 _BUCKET_MOUNTS = {"fuse.gcsfuse", "fuse.s3fs", "fuse.rclone", "fuse.goofys", "fuse.geesefs"}
 _PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET, errno.ENOMEM}
+"""Failures that are transient, and so are retried."""
 
 
 def _translated(method: F) -> F:
@@ -51,7 +52,7 @@ def _translated(method: F) -> F:
 
 
 def _retried(method: F) -> F:
-    """Like `_translated`, for an operation that is safe to repeat."""
+    """Like `_translated`, and also retries transient errors. Only for operations that are safe to repeat."""
     retrying = tenacity.retry(
         retry=tenacity.retry_if_exception(lambda error: getattr(error, "errno", None) in _PASSING),
         stop=tenacity.stop_after_attempt(5),
@@ -119,6 +120,7 @@ class LocalStore:
 
     @functools.cached_property
     def _filesystem(self) -> str:
+        """The type of the filesystem that holds the root, such as "ext4"."""
         kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
         return next((kinds[str(up)] for up in (self.url, *Path(self.url).parents) if str(up) in kinds), "")
 
@@ -142,7 +144,8 @@ class LocalStore:
                     continue
                 with suppress(FileNotFoundError):
                     info = os.lstat(self.path(key))
-                    files.append(File(key, info.st_size, (info.st_dev, info.st_ino) if info.st_nlink > 1 else None))
+                    identity = (info.st_dev, info.st_ino) if info.st_nlink > 1 else None
+                    files.append(File(key, info.st_size, identity))
         return files
 
     @_retried
@@ -201,10 +204,13 @@ class LocalStore:
     def sync(self, keys: Sequence[str]) -> None:
         folders = {""}
         for key in keys:
-            while (key := key.rpartition("/")[0]) not in folders:
-                folders.add(key)
+            folder = key.rpartition("/")[0]
+            while folder not in folders:
+                folders.add(folder)
+                folder = folder.rpartition("/")[0]
         paths = [self.path(key) for key in (*keys, *folders)]
-        map_parallel(uncached.sync, paths, min(_SYNC_THREADS, 1 + len(paths) // 6) if len(keys) > 1 else 0)
+        threads = min(_SYNC_THREADS, 1 + len(paths) // 6) if len(keys) > 1 else 0
+        map_parallel(uncached.sync, paths, threads)
 
     @_translated
     def replace(self, key: str, data: bytes, expected: bytes | None) -> bool:
@@ -256,22 +262,8 @@ class LocalStore:
     def unlink(self, key: str) -> None:
         os.unlink(self.path(key))
 
-    # The old interface, until its callers have switched.
-    renames = True
-
-    def move(self, folder: str, destination: str, shadow: str | None = None) -> None:
-        self.commits.move(folder, destination, shadow) if shadow else self.rename(folder, destination)
-
-    def begin(self, folder: str, shadow: str) -> str:
-        return self.commits.begin(folder, shadow)
-
-    def publish(self, folder: str, shadow: str) -> None:
-        self.commits.publish(folder, shadow)
-
-    def withdraw(self, folder: str, shadow: str) -> list[str]:
-        return self.commits.withdraw(folder, shadow)
-
     def _inside(self, key: str) -> str:
+        """The path of a key that is about to be deleted or renamed. Raises unless it is really below the root."""
         path = self.path(key)
         parent = os.path.dirname(path)
         if not key or key.endswith((".", "/")) or os.path.realpath(parent) != parent:

@@ -1,6 +1,7 @@
 """Amazon S3, and the services that speak its protocol."""
 
 import functools
+import math
 import os
 import re
 from typing import Any, BinaryIO
@@ -54,7 +55,7 @@ class S3(Service):
         return spec
 
     def suits_tensorstore(self, name: str) -> bool:
-        """It puts a name in its URL unescaped, so that `a#b` would be stored as `a`."""
+        """tensorstore puts a name in its URL unescaped, so that `a#b` would be stored as `a`."""
         return bool(_PLAIN_NAME.fullmatch(name))
 
     def page(self, prefix: str, delimiter: str, token: str | None) -> Page:
@@ -88,14 +89,11 @@ class S3(Service):
             return bool(self._call("put_object", name, refusals, Body=file.read(size), **condition))
         upload, stored = self._call("create_multipart_upload", name)["UploadId"], False
         try:
-            blocks = iter(lambda: file.read(max(_PART, -(-size // _MOST_PARTS))), b"")
-            parts = [
-                {
-                    "PartNumber": n,
-                    "ETag": self._call("upload_part", name, UploadId=upload, PartNumber=n, Body=b)["ETag"],
-                }
-                for n, b in enumerate(blocks, 1)
-            ]
+            parts: list[dict[str, Any]] = []
+            while block := file.read(max(_PART, math.ceil(size / _MOST_PARTS))):
+                number = len(parts) + 1
+                answer = self._call("upload_part", name, UploadId=upload, PartNumber=number, Body=block)
+                parts.append({"PartNumber": number, "ETag": answer["ETag"]})
             whole = {"UploadId": upload, "MultipartUpload": {"Parts": parts}}
             stored = bool(self._call("complete_multipart_upload", name, refusals, **whole, **condition))
         finally:

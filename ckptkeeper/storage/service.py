@@ -1,4 +1,4 @@
-"""What a bucket's service must offer, and how its failures are retried and worded."""
+"""What a bucket's service must offer, and how its failures are retried and reported."""
 
 import errno
 import random
@@ -22,6 +22,7 @@ SILENCE_SECONDS = 60
 
 UNREACHABLE = 0
 _PASSING = {UNREACHABLE, 408, 409, 429, 500, 502, 503, 504}
+"""Failures that are transient, and so are retried."""
 _JITTER = random.SystemRandom()  # leaves the user's seeded generator alone
 
 
@@ -91,19 +92,20 @@ class Service(ABC):
 
     @abstractmethod
     def diagnose(self, error: Exception) -> Failure | None:
-        """None for an error that is not the client's."""
+        """Translates an error from the vendor's client. Returns None for any other error."""
 
     def url(self, name: str) -> str:
         return f"{self.scheme}://{self.bucket}/{name}".removesuffix("/")
 
     def request(self, name: str, send: Callable[[], T], answers: dict[int, Any] | None = None) -> T:
-        """Repeats `send` while its failure may pass. `answers` gives the result for statuses that are no failure."""
+        """Repeats `send` while its failure is transient. `answers` maps the statuses that are no failure to results."""
 
         def attempt() -> T:
             try:
                 result = send()
             except Exception as error:
-                if (failure := error if isinstance(error, Failure) else self.diagnose(error)) is None:
+                failure = error if isinstance(error, Failure) else self.diagnose(error)
+                if failure is None:
                     raise
                 self._has_answered |= failure.status != UNREACHABLE
                 if answers and failure.status in answers:
@@ -125,12 +127,12 @@ class Service(ABC):
         try:
             return retrying(attempt)
         except Failure as failure:
-            raise self.worded(name, failure) from failure.__cause__
+            raise self.error_for(name, failure) from failure.__cause__
 
     def missing_bucket(self) -> Failure:
         return Failure(410, f"the bucket {self.bucket!r} does not exist")
 
-    def worded(self, name: str, failure: Failure) -> Exception:
+    def error_for(self, name: str, failure: Failure) -> Exception:
         problem = f"{self.url(name)}: {str(failure).rstrip('. ')} (at {self.endpoint})."
         match failure.status:
             case 404:

@@ -24,13 +24,13 @@ def read_into(descriptor: int, buffer: memoryview) -> int:
 
 
 def write(descriptor: int, data: memoryview) -> None:
-    """The whole of a new file."""
+    """Writes the whole of a new file."""
     done = _transfer_directly(os.writev, descriptor, data) if len(data) >= _DIRECT_FROM else 0
     append(descriptor, data[done:])
 
 
 def append(descriptor: int, data: memoryview) -> None:
-    """By way of the cache, so at any offset."""
+    """Writes through the page cache, which works at any offset."""
     done = 0
     while done < len(data):
         done += os.write(descriptor, data[done:])
