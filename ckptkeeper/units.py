@@ -87,5 +87,5 @@ def check_text(text: object, what: str) -> None:
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelt out, so that it cannot drive a terminal."""
+    """`text` with its control characters escaped, so that it cannot drive a terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

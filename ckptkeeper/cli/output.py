@@ -1,4 +1,4 @@
-"""Text that fits the terminal, stays plain in a pipe, and never lets a run's own text drive the screen."""
+"""Printing: wrapped to the terminal, plain in a pipe, and with control characters in a run's own text escaped."""
 
 import json
 import os
@@ -25,23 +25,23 @@ def width() -> int:
 
 
 def say(text: str = "", style: str = "", indent: int = 0) -> None:
-    """A paragraph. Paths are never broken, so that they can be copied."""
+    """Prints a paragraph. Paths are never broken, so that they can be copied."""
     _write((" " * indent + line, style) for line in _wrap(printable(text), width() - indent))
 
 
 def suggest(text: str, *words: object) -> None:
-    """A sentence, and below it a command to copy."""
+    """Prints a sentence, and below it a command to copy."""
     say(text)
     _write([("  " + printable(shlex.join(["ckptkeeper", *map(str, words)])), "bold")])
 
 
 def facts(pairs: Iterable[tuple[str, str | None]]) -> None:
-    """Names, each beside its value. Those without one are left out."""
+    """Prints names, each beside its value. Those without one are left out."""
     table(None, [Row((name, value)) for name, value in pairs if value])
 
 
 def table(header: Sequence[str] | None, rows: Sequence[Row], right: Collection[int] = (), first: int = 999) -> None:
-    """The last column wraps, and a first cell that is wider than `first` takes a line of its own.
+    """Prints a table. The last column wraps, and a first cell that is wider than `first` takes a line of its own.
 
     The caller sees to it that the others fit. rich's tables would take seconds over a run's 10,000 steps.
     """
@@ -90,7 +90,7 @@ def print_json(document: Any) -> None:
 
 
 def complain(text: str) -> None:
-    """One line on stderr."""
+    """Prints one line on stderr."""
     print("ckptkeeper:", printable(" ".join(line.strip() for line in text.split("\n"))), file=sys.stderr)
 
 

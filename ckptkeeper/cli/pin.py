@@ -29,7 +29,7 @@ def main(arguments: Namespace) -> Status:
     doomed = {verdict.step.folder: verdict.action for verdict in run.plan(run.listing(), run.policy()).changes}
     for step in steps:
         if pinning:
-            output.say(f"Pinned step {step.step}." + " It was thinned before, and stays so." * step.thinned)
+            output.say(f"Pinned step {step.step}." + (" It was thinned before, and stays so." if step.thinned else ""))
         else:
             fate = f" The next save or prune will {doomed[step.folder]} it." if step.folder in doomed else ""
             output.say(f"Unpinned step {step.step}.{fate}" if step.pinned else f"Step {step.step} was not pinned.")

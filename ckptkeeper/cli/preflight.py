@@ -59,7 +59,8 @@ def main(arguments: Namespace) -> Status:
 
 def _settings(arguments: Namespace, config: dict[str, Any]) -> Settings:
     names = ("host_budget", "memory_limit", "grace")
-    values = read_environment() | config | {name: v for name in names if (v := getattr(arguments, name)) is not None}
+    flags = {name: value for name, value in vars(arguments).items() if name in names and value is not None}
+    values = read_environment() | config | flags
     try:
         return Settings.parse({name: values.get(name) for name in names})
     except ValueError as error:
@@ -100,7 +101,7 @@ def _print(save: Projection, restore: Projection, source: str | None, device: st
         ]
     )
     output.say()
-    fixed = "threads, metadata, drivers" + space.in_memory * ", and the step's files on tmpfs"
+    fixed = "threads, metadata, drivers" + (", and the step's files on tmpfs" if space.in_memory else "")
     rows = [
         ("the state itself", [one.demand.resident for one in both]),
         (fixed, [one.fixed_bytes - one.demand.resident for one in both]),
@@ -111,10 +112,10 @@ def _print(save: Projection, restore: Projection, source: str | None, device: st
     cells = [Row([*(format_size(size) if size else "-" for size in sizes), name]) for name, sizes in rows]
     output.table(("save", "restore", "host memory"), cells, right=(0, 1))
     output.say()
-    limits = [
-        Row((format_size(limit.free), format_size(limit.total), limit.name + (limit is save.binding) * " (tightest)"))
-        for limit in save.limits
-    ]
+    limits = []
+    for limit in save.limits:
+        name = f"{limit.name} (tightest)" if limit is save.binding else limit.name
+        limits.append(Row((format_size(limit.free), format_size(limit.total), name)))
     output.table(("free", "of", "limit"), limits, right=(0, 1))
     output.say()
     for warning in save.warnings:

@@ -35,7 +35,7 @@ def inspect_step(place: Located, step: Step | None, depth: int | None, as_json: 
     output.facts(
         [
             ("Saved", f"{age(step.saved_at)} ago" if step and step.saved_at else None),
-            ("State", state_of(step) + step.pinned * ", pinned" if step else None),
+            ("State", state_of(step) + (", pinned" if step.pinned else "") if step else None),
             ("Metrics", ", ".join(f"{name}={metric(step, name)}" for name in step.metrics) if step else None),
             ("Arrays", f"{format_size(size)} in {count(len(arrays), 'array')}"),
             ("Mesh", "; ".join(meshes)),
@@ -63,16 +63,19 @@ def _rows(branch: _Branch, level: int, depth: int | None) -> Iterator[Row]:
     for path, leaf in branch:
         children.setdefault(path[0], []).append((path[1:], leaf))
     for name, below in children.items():
-        # A chain of only children takes one line.
+        # Folders that hold just one other share its line, as in `a/b/c`.
         while all(path and path[0] == below[0][0][0] for path, _ in below):
             name, below = f"{name}/{below[0][0][0]}", [(path[1:], leaf) for path, leaf in below]
         name = "  " * level + name
         for leaf in (leaf for path, leaf in below if not path):
             yield _leaf_row(name, leaf)
-        if below := [(path, leaf) for path, leaf in below if path]:
-            size, closed = format_size(sum(leaf.nbytes for _, leaf in below)), level + 1 == depth
-            yield Row((f"{name}/", "", count(len(below), "leaf", "leaves") * closed, size, ""), "bold" * (not closed))
-            yield from () if closed else _rows(below, level + 1, depth)
+        below = [(path, leaf) for path, leaf in below if path]
+        size = format_size(sum(leaf.nbytes for _, leaf in below))
+        if below and level + 1 == depth:
+            yield Row((f"{name}/", "", count(len(below), "leaf", "leaves"), size, ""))
+        elif below:
+            yield Row((f"{name}/", "", "", size, ""), "bold")
+            yield from _rows(below, level + 1, depth)
 
 
 def _leaf_row(name: str, leaf: Leaf) -> Row:
@@ -80,7 +83,8 @@ def _leaf_row(name: str, leaf: Leaf) -> Row:
         return Row((name, leaf.kind if leaf.kind in ("text", "none") else f"empty {leaf.kind}", "", "", ""), "dim")
     shape = f"[{','.join(map(str, leaf.shape))}]"
     cells = (name, "key" if leaf.key_impl else leaf.dtype, shape, format_size(leaf.nbytes))
-    return Row((*cells, _sharding(leaf) + leaf.has_nan * ", has NaN"), "red" * leaf.has_nan)
+    note = ", has NaN" if leaf.has_nan else ", has inf" if leaf.has_inf else ""
+    return Row((*cells, _sharding(leaf) + note), "red" if leaf.has_nan else "")
 
 
 def _sharding(leaf: Leaf) -> str:
@@ -98,5 +102,6 @@ def _mesh(leaf: Leaf) -> str:
 
 
 def _leaf_json(leaf: Leaf) -> dict[str, Any]:
-    array = {"dtype": leaf.dtype, "shape": leaf.shape, "sharding": leaf.sharding, "has_nan": leaf.has_nan}
+    array: dict[str, Any] = {"dtype": leaf.dtype, "shape": leaf.shape, "sharding": leaf.sharding}
+    array |= {"has_nan": leaf.has_nan, "has_inf": leaf.has_inf}
     return {"path": leaf.path, "kind": leaf.kind, "bytes": leaf.nbytes, **(array if leaf.is_array else {})}

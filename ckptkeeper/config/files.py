@@ -36,14 +36,31 @@ def read_config(file: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_environment(environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
-    """The `CKPTKEEPER_*` variables, as keywords for `Keeper`. `CKPTKEEPER_KEEP_LAST` and its kin make the policy."""
+    """Reads the `CKPTKEEPER_*` variables, for `Keeper(directory, **read_environment())`.
+
+    Args:
+        environ: The variables. An empty one counts as unset.
+
+    Returns:
+        Keywords for `Keeper`. The `CKPTKEEPER_KEEP_*` variables together make the policy.
+
+    Raises:
+        ValueError: A variable is unknown, or its value is invalid.
+
+    Example:
+        >>> read_environment({"CKPTKEEPER_HOST_BUDGET": "2GiB", "CKPTKEEPER_KEEP_LAST": "3"})
+        {'host_budget': '2GiB', 'keep': {'last': '3'}}
+    """
     given = {name: value for name, value in environ.items() if name.startswith(ENVIRONMENT_PREFIX) and value.strip()}
     names = [*(name for name in SETTINGS if name != "keep"), *(f"keep_{rule}" for rule in KEEP_RULES)]
     check_keys(given, [ENVIRONMENT_PREFIX + name.upper() for name in names], "environment variable")
     values: dict[str, Any] = {}
     for variable, value in given.items():
         name = variable.removeprefix(ENVIRONMENT_PREFIX).lower()
-        (values.setdefault("keep", {}) if name.startswith("keep_") else values)[name.removeprefix("keep_")] = value
+        if name.startswith("keep_"):
+            values.setdefault("keep", {})[name.removeprefix("keep_")] = value
+        else:
+            values[name] = value
     try:
         Settings.parse(values)
     except ValueError as error:
@@ -57,7 +74,7 @@ def _read_toml(file: Path) -> dict[str, Any]:
     if len(data) > CONFIG_LIMIT:
         raise ValueError(f"it is larger than the limit of {format_size(CONFIG_LIMIT)}.")
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()  # whatever ends its lines
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()  # accepts any line ending
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text. Save it as UTF-8.") from None
     if any(line.count(".") > _DOTS_IN_A_LINE for line in text.split("\n")):
@@ -83,7 +100,7 @@ def _explain_syntax_error(error: tomllib.TOMLDecodeError, text: str) -> str:
 
 
 def _normal_keys(value: Any) -> Any:
-    """`Host-Budget` is `host_budget`."""
+    """Respells keys at any depth, so that `Host-Budget` becomes `host_budget`."""
     if isinstance(value, list):
         return [_normal_keys(one) for one in value]
     if not isinstance(value, dict):

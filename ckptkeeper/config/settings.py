@@ -4,6 +4,7 @@ import difflib
 import re
 import signal
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -21,7 +22,7 @@ _BARE_NUMBERS = {"max_bytes": (4 * KiB, "GB"), "within": (100, "h")}
 
 @dataclass(frozen=True)
 class Interval:
-    """One of the two is set."""
+    """How often to save. Exactly one of the two fields is set."""
 
     steps: int | None = None
     seconds: float | None = None
@@ -43,20 +44,22 @@ class Settings:
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> "Settings":
-        """From values as people give them. None means the default."""
+        """Parses values as people give them. None means the default."""
         check_keys(values, _PARSERS, "setting")
         return cls(**{name: _PARSERS[name](value, name) for name, value in values.items() if value is not None})
 
 
 def check_keys(given: Iterable[str], known: Collection[str], what: str) -> None:
+    """Raises ValueError for the first key that is not known, with a hint at what was meant."""
     for key in given:
         if key in known:
             continue
+        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.5)
         if what == "setting" and key.removeprefix("keep_") in KEEP_RULES:
             hint = f"It is a retention rule: put `{key.removeprefix('keep_')}` under [keep]."
         elif what != "setting" and key in ("directory", *_PARSERS):
             hint = "It is a setting: move it above the first [table]."
-        elif nearest := difflib.get_close_matches(key, known, n=1, cutoff=0.5):
+        elif nearest:
             hint = f"Did you mean {nearest[0]!r}?"
         else:
             hint = f"The choices are {', '.join(known)}."
@@ -64,14 +67,15 @@ def check_keys(given: Iterable[str], known: Collection[str], what: str) -> None:
 
 
 def parse_keep(value: Any, setting: str = "keep") -> Keep:
-    """From a Keep, or from a table of rules. A Best may be a table, or text like `loss` and `accuracy:max:3`."""
+    """Parses a Keep, or a table of rules. A Best may be a table, or text like `loss` and `accuracy:max:3`."""
     if isinstance(value, Keep):
         return value
     if not isinstance(value, Mapping):
         raise ValueError(f"{setting}={value!r} must be a policy: Keep(last=2) in Python, a [keep] table in a file.")
     check_keys(value, KEEP_RULES, "retention rule")
     for rule, (least, example) in _BARE_NUMBERS.items():
-        if re.fullmatch(r"[0-9]*\.?[0-9]+", bare := str(value.get(rule)).strip()) and float(bare) < least:
+        bare = str(value.get(rule)).strip()
+        if re.fullmatch(r"[0-9]*\.?[0-9]+", bare) and float(bare) < least:
             raise ValueError(f"{rule}={value[rule]!r} needs a unit, as in '{bare}{example}'.")
     lists = {
         "best": [_best(rule) for rule in _listed(value.get("best"))],
@@ -102,11 +106,10 @@ def _interval(value: Any, setting: str) -> Interval:
     """A bare number counts steps."""
     if isinstance(value, int | float) or hasattr(value, "__index__") or re.fullmatch(r"[-+\d\s._,e]*", str(value)):
         return Interval(steps=parse_count(value, setting))
-    try:
-        if seconds := parse_duration(value, setting):
+    with suppress(ValueError):
+        seconds = parse_duration(value, setting)
+        if seconds:
             return Interval(seconds=seconds)
-    except ValueError:
-        pass
     raise ValueError(f"{setting}={value!r} must be a number of steps, or a duration like '15m' or '1h30m'.")
 
 
@@ -115,8 +118,9 @@ def _signals(value: Any, setting: str) -> tuple[signal.Signals, ...]:
     known |= {str(int(one)): one for one in known.values()}
     names = [str(one).strip().upper() for one in _listed(value) if str(one).lower() != "none"]
     names = [name if name.isdecimal() else "SIG" + name.removeprefix("SIG") for name in names]
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"{setting}: {unknown[0]!r} is not a signal that can be caught, like 'SIGTERM' or 'SIGUSR1'.")
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{setting}: {name!r} is not a signal that can be caught, like 'SIGTERM' or 'SIGUSR1'.")
     return tuple(dict.fromkeys(known[name] for name in names))
 
 
@@ -136,7 +140,9 @@ def _step_name(value: Any, setting: str) -> str:
 def _listed(value: Any) -> list[Any]:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
-    return [] if value is None else list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value)
+    return [] if value is None else [value]
 
 
 _PARSERS: dict[str, Callable[[Any, str], Any]] = {

@@ -16,23 +16,26 @@ class Group(NamedTuple):
     path: PurePosixPath
     folder: str
     is_top: bool
-    """Its ancestors, if it has any, are out of sight."""
+    """Whether it is the highest group that this process can see."""
 
     def limits(self) -> Iterator[tuple[str, int, int]]:
-        """Each one's name, its size, and how much is in use that the kernel cannot reclaim."""
+        """Each limit's name, its size, and how much is in use that the kernel cannot reclaim."""
         is_v2, folder = self.version == 2, self.folder
-        names = ("memory.max", "memory.high") if is_v2 else ("memory.limit_in_bytes",)
-        totals = {name: int(text) for name in names if (text := read_text(f"{folder}/{name}")).isdecimal()}
-        totals = {name: total for name, total in totals.items() if total < _UNLIMITED}
+        totals = {}
+        for name in ("memory.max", "memory.high") if is_v2 else ("memory.limit_in_bytes",):
+            text = read_text(f"{folder}/{name}")
+            if text.isdecimal() and int(text) < _UNLIMITED:
+                totals[name] = int(text)
         if not totals and (is_v2 or not self.is_top):
             return
         stat = read_table(f"{folder}/memory.stat")
-        if not totals and (inherited := stat.get("hierarchical_memory_limit", _UNLIMITED)) < _UNLIMITED:
+        inherited = stat.get("hierarchical_memory_limit", _UNLIMITED)  # v1 reports what hidden ancestors allow
+        if not totals and inherited < _UNLIMITED:
             totals["an ancestor's limit"] = inherited
         prefix = "" if is_v2 else "total_"
         reclaimable = sum(stat.get(prefix + name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+        usage = read_text(f"{folder}/{'memory.current' if is_v2 else 'memory.usage_in_bytes'}")
         for name, total in totals.items():
-            usage = read_text(f"{folder}/{'memory.current' if is_v2 else 'memory.usage_in_bytes'}")
             yield name, total, max(0, int(usage or 0) - reclaimable)
 
     def holds(self, pid: int) -> bool:
@@ -41,7 +44,7 @@ class Group(NamedTuple):
 
 
 def own_groups(root: str) -> list[Group]:
-    """With their ancestors. `root` is put before `/proc` and `/sys`."""
+    """This process's groups and their ancestors. `root` is put before `/proc` and `/sys`."""
     return _find_groups(root, read_text(f"{root}/proc/self/cgroup"))
 
 
@@ -50,10 +53,14 @@ def _find_groups(root: str, memberships: str) -> list[Group]:
     found = []
     for line in read_text(f"{root}/proc/self/mountinfo").splitlines():
         mount, _, filesystem = (part.split() for part in line.partition(" - "))
-        version = 2 if filesystem[:1] == ["cgroup2"] else 1 if filesystem[:1] == ["cgroup"] else 0
-        if not version or (version == 1 and "memory" not in filesystem[-1].split(",")):
+        if filesystem[:1] == ["cgroup2"]:
+            version = 2
+        elif filesystem[:1] == ["cgroup"] and "memory" in filesystem[-1].split(","):
+            version = 1
+        else:
             continue
-        if (own := _membership(memberships, version)) is None:
+        own = _membership(memberships, version)
+        if own is None:
             continue
         top = PurePosixPath(mount[3])
         # In a container the mount is often the container's own group, under whatever name the host gives it.

@@ -10,6 +10,6 @@ def read_text(path: str) -> str:
 
 
 def read_table(path: str) -> dict[str, int]:
-    """From lines of a name and a number."""
+    """Parses lines of a name and a number, as in /proc/meminfo."""
     rows = (line.split() for line in read_text(path).replace(":", " ").splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}

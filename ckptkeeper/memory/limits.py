@@ -29,6 +29,7 @@ class Limit(NamedTuple):
 
     @property
     def share(self) -> int:
+        """This process's part of what is free."""
         return self.free // self.trainers
 
 
@@ -38,14 +39,15 @@ def read_limits(
     root: str = "",
     environ: Mapping[str, str] = os.environ,
 ) -> list[Limit]:
-    """`root` is put before `/proc` and `/sys`."""
+    """The limits that apply now, the machine's memory first. `root` is put before `/proc` and `/sys`."""
     machine = psutil.virtual_memory()
     everyone = 1 + len(peers)
     used = machine.total - machine.available
     limits = [
         Limit("the machine's memory", machine.total, used, "stop other programs, or use a larger machine", everyone)
     ]
-    if read_text(f"{root}/proc/sys/vm/overcommit_memory") == "2" and (commit := commit_charge(root)):
+    commit = commit_charge(root) if read_text(f"{root}/proc/sys/vm/overcommit_memory") == "2" else None
+    if commit:
         remedy = "raise vm.overcommit_ratio, add swap, or use fewer data workers"
         limits.append(Limit("the commit limit (strict overcommit)", commit[1], commit[0] + _STACKS, remedy, everyone))
     return [*limits, *_cgroups(root, peers), *_rlimits(), *_job_limits(memory_limit, peers, environ)]
@@ -70,7 +72,8 @@ def _job_limits(memory_limit: int | None, peers: Sequence[Peer], environ: Mappin
 
 def _slurm_allocation(environ: Mapping[str, str]) -> int | None:
     def number(name: str) -> int:
-        return int(value) if (value := environ.get(f"SLURM_{name}", "")).isdecimal() else 0
+        value = environ.get(f"SLURM_{name}", "")
+        return int(value) if value.isdecimal() else 0
 
     per_cpu, per_gpu = number("MEM_PER_CPU") * number("CPUS_ON_NODE"), number("MEM_PER_GPU") * number("GPUS_ON_NODE")
     return (number("MEM_PER_NODE") or per_cpu or per_gpu) * MiB or None  # zero asks for the whole node
@@ -78,7 +81,8 @@ def _slurm_allocation(environ: Mapping[str, str]) -> int | None:
 
 def _rlimits() -> Iterator[Limit]:
     for kind, flag, field in ((resource.RLIMIT_AS, "-v", "vms"), (resource.RLIMIT_DATA, "-d", "data")):
-        if (total := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+        total, _ = resource.getrlimit(kind)
+        if total != resource.RLIM_INFINITY:
             used = getattr(psutil.Process().memory_info(), field, 0) + _STACKS
             yield Limit(f"the rlimit (ulimit {flag})", total, used, f"raise `ulimit {flag}`")
 

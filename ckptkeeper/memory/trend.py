@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ckptkeeper.memory.processes import Usage
 from ckptkeeper.units import MiB
 
-_FEWEST, _MOST = 8, 256
+_FEWEST, _MOST = 8, 256  # samples
 _LEAST_GROWTH = 32 * MiB
 
 
@@ -50,13 +50,15 @@ def find_leak(samples: Sequence[Sample]) -> Leak | None:
     noise = statistics.median(abs(change - usual) for change in changes)
     length = _FEWEST
     while length < 2 * len(samples):
-        if leak := _steady_loss(samples[-length:], max(_LEAST_GROWTH, 8 * noise)):
+        leak = _steady_loss(samples[-length:], max(_LEAST_GROWTH, 8 * noise))
+        if leak:
             return leak
         length += length // 2
     return None
 
 
 def _steady_loss(window: Sequence[Sample], least: float) -> Leak | None:
+    """A leak, if the most room that each quarter of the window saw falls steadily, by `least` bytes or more."""
     start, span = window[0].time, window[-1].time - window[0].time
     quarters = [
         list(part) for _, part in itertools.groupby(window, lambda s: min(3, int(4 * (s.time - start) / (span or 1))))

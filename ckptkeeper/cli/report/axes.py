@@ -63,7 +63,7 @@ def _padded(values: Collection[float], share: float) -> tuple[float, float]:
 
 def _round_step(least: float) -> float:
     power = 10.0 ** math.floor(math.log10(least))
-    return next(step for factor in (1, 2, 5, 10, 20) if (step := factor * power) >= least)
+    return next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= least)
 
 
 def _axis(low: float, high: float, step: float, label: Callable[[float], str]) -> Axis:

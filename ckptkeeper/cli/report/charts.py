@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ckptkeeper.cli.report.axes import format_time, number_axis, size_axis, step_axis, time_axis
 from ckptkeeper.cli.report.markup import Markup
 from ckptkeeper.cli.report.plot import Plot
-from ckptkeeper.cli.report.timeline import Score, Timeline
+from ckptkeeper.cli.report.timeline import Entry, Score, Timeline
 from ckptkeeper.units import format_duration, format_size
 
 _MARKS = {"save": "save", "restart": "restart", "preempt": "preemption"}
@@ -50,7 +50,8 @@ def stall_chart(timeline: Timeline) -> Markup:
 
 def metric_chart(scores: list[Score], name: str) -> Markup | None:
     """None if the metric never had a value."""
-    points = [(x, value) for x in scores if (value := x.metrics.get(name)) is not None and abs(value) < _LARGEST_METRIC]
+    values = [(score, score.metrics.get(name)) for score in scores]
+    points = [(score, value) for score, value in values if value is not None and abs(value) < _LARGEST_METRIC]
     if not points:
         return None
     y = number_axis([value for _, value in points])
@@ -64,9 +65,14 @@ def metric_chart(scores: list[Score], name: str) -> Markup | None:
     return plot.figure({fate.replace(" ", "-"): fate for fate in reversed(_FATES)} | {"nan": "NaN"})
 
 
+def _points(samples: list[Entry], name: str) -> list[tuple[float, float]]:
+    return [(sample.time, getattr(sample, name)) for sample in samples if getattr(sample, name) is not None]
+
+
 def _over_time(timeline: Timeline, title: str, series: dict[str, str], note: str) -> Iterator[Markup]:
     samples = timeline.samples
-    if not (sizes := [size for sample in samples for name in series if (size := getattr(sample, name)) is not None]):
+    sizes = [size for name in series for _, size in _points(samples, name)]
+    if not sizes:
         return
     # The two histories are bounded apart, so the events can reach much further back.
     marks = [x for x in (*timeline.saves, *timeline.restarts, *timeline.preemptions) if x.time >= samples[0].time - 60]
@@ -83,5 +89,5 @@ def _over_time(timeline: Timeline, title: str, series: dict[str, str], note: str
     for _, group in itertools.groupby(samples, lambda sample: bisect.bisect(starts, sample.time)):
         job = list(group)  # no line joins one job to the next
         for name in series:
-            plot.line(name, [(sample.time, size) for sample in job if (size := getattr(sample, name)) is not None])
+            plot.line(name, _points(job, name))
     yield plot.figure(series | _MARKS, note)

@@ -37,7 +37,7 @@ _HEAD = Markup(
 
 
 def render(survey: Survey, name: str) -> str:
-    """In ASCII, so that no pipe or mail program can garble it."""
+    """The whole page, in ASCII so that no pipe or mail program can garble it."""
     timeline = Timeline(survey)
     no_history = "Nothing is recorded yet. A Keeper records this as it trains; stock Orbax does not."
     body = [
@@ -66,10 +66,12 @@ def _tiles(survey: Survey, timeline: Timeline) -> Iterator[tuple[str, str, str]]
     yield "Resumes from", f"step {survey.resume.step}" if survey.resume else "no step", writer
     free = f", {format_size(survey.reclaimable_bytes)} can go" if survey.reclaimable_bytes else ""
     yield "Stored", format_size(survey.total_bytes), count(len(survey.steps), "step") + free
-    if stalls := [save.stall_seconds for save in timeline.saves]:
+    stalls = [save.stall_seconds for save in timeline.saves]
+    if stalls:
         total = f"{format_duration(sum(stalls))} over {count(len(stalls), 'save')}"
         yield "Median stall", format_duration(statistics.median(stalls)), total
-    if loads := [(x.used / x.limit, x.used, x.limit) for x in timeline.samples if x.used and x.limit]:
+    loads = [(x.used / x.limit, x.used, x.limit) for x in timeline.samples if x.used and x.limit]
+    if loads:
         share, used, limit = max(loads)
         yield "Most memory seen", f"{share:.0%}", f"{format_size(used)} of {format_size(limit)}"
     if timeline.events:
@@ -79,9 +81,11 @@ def _tiles(survey: Survey, timeline: Timeline) -> Iterator[tuple[str, str, str]]
 def _metrics(survey: Survey, timeline: Timeline) -> Iterator[Markup]:
     scores = timeline.scores()
     names = list(dict.fromkeys([*metric_names(survey), *(name for score in scores for name in score.metrics)]))
-    if figures := [chart for name in names[:_METRIC_CHARTS] if (chart := charts.metric_chart(scores, name))]:
+    figures = list(filter(None, (charts.metric_chart(scores, name) for name in names[:_METRIC_CHARTS])))
+    if figures:
         yield tag("div", *figures, class_="metrics")
-    if hidden := names[_METRIC_CHARTS:]:
+    hidden = names[_METRIC_CHARTS:]
+    if hidden:
         yield tag("p", f"Not drawn: {', '.join(hidden)}.", class_="note")
 
 
@@ -106,7 +110,8 @@ def _steps(survey: Survey) -> Iterator[Markup]:
 
 
 def _events(events: list[Entry]) -> Iterator[Markup]:
-    if notable := [event for event in events if event.kind in _EVENTS]:
+    notable = [event for event in events if event.kind in _EVENTS]
+    if notable:
         rows = [[format_time(event.time), _EVENTS[event.kind].format(event)] for event in notable[-_ROWS:]]
         yield from _table(["Time (UTC)", "What happened"], rows, len(notable))
 
