@@ -78,9 +78,9 @@ class Writer:
         """Raises if a run without steps holds what may be someone's training, which starting over would ignore."""
         strangers.check_fresh_start(self.run, self._step_name)
 
-    def begin(self, step: int, folder: str | None = None) -> Draft:
-        """Starts a step, by default under the run's name for it."""
-        folder = folder or self._step_name.format(step)
+    def begin(self, step: int) -> Draft:
+        """Starts a step, and returns where to write its files."""
+        folder = self._step_name.format(step)
         if self._store.entries(folder):
             self.wait()
             self._clear_leftovers()

@@ -60,7 +60,7 @@ class Saver:
         after_save: Callable[[SaveReport, Mapping[str, Item]], None],
     ) -> None:
         self._store, self._writer, self._cluster, self._budgeter = store, writer, cluster, budgeter
-        self._tracker, self._after_save, self._step_name = tracker, after_save, settings.step_name
+        self._tracker, self._after_save = tracker, after_save
         self._links = Links(store) if settings.link_unchanged else None
         self._job: Job | None = None
         self._skipped_metrics: set[str] = set()
@@ -149,7 +149,7 @@ class Saver:
         assert self._writer
         uniformity.require_uniform([digests for _, digests in offers])
         chunk_bytes = min(LARGEST_CHUNK, *(chunk_bytes for chunk_bytes, _ in offers))
-        return self._writer.begin(step, self._step_name and self._step_name.format(step)), chunk_bytes
+        return self._writer.begin(step), chunk_bytes
 
     def _run(
         self, job: Job, handle: SaveHandle, request: _Request, draft: Draft, chunk_bytes: int, waited: float

@@ -45,7 +45,7 @@ def freeze_before(owner, name, when=lambda *args: True):
 
 def save(writer, step):
     writer.check_step(step)
-    draft = writer.begin(step, str(step))
+    draft = writer.begin(step)
     try:
         writer.commit(draft, {}, layout.Record(writer.run_id, step, draft.folder, draft.token, 0, {}, nan_leaves=0))
     except BaseException:
