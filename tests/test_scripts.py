@@ -25,8 +25,8 @@ def test_the_demo_is_killed_resumes_and_ends_bit_identical():
 def test_the_benchmark_compares_with_orbax_and_cleans_up(tmp_path):
     (tmp_path / "disk").mkdir()
     output = run_script(
-        "scripts/benchmark", "smoke", "--directory", tmp_path / "disk", "--chart", tmp_path / "chart.png"
+        "scripts/benchmark", "smoke-loop", "--directory", tmp_path / "disk", "--chart", tmp_path / "chart.png"
     )
-    assert "| Keeper | " in output and "| Orbax | " in output and "x) |" in output
+    assert "| Keeper | " in output and "| Orbax | " in output and "x) |" in output and "Lost: first" in output
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
     assert list((tmp_path / "disk").iterdir()) == []

@@ -6,6 +6,7 @@ PAIR = ("Keeper", "Orbax")
 USUAL = ("Keeper", "stand-in", "Orbax", "raw, direct")
 FLOORS = ("raw, direct", "bare copy", "bare copy, beside raw")
 TUNED = ("Orbax, uncompressed", "Orbax, plain chunks", "Orbax, low memory")
+ON_GPU = ("Keeper", "Keeper, no device copy", "stand-in", "Orbax", "Orbax, low memory", "raw, direct")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Case:
     restore_devices: int | None = None
     """Restores onto this many devices, split along another axis."""
     saves: int = 4
+    loop: tuple[float, float] | None = None
+    """Saves from a running train loop: the seconds of a step, and between two saves."""
 
 
 CASES = {
@@ -41,8 +44,9 @@ CASES = {
 }
 
 ON_REQUEST = {
-    "gpu": Case("pi0", ("pi0", 0.28), ("Keeper", "Keeper, no device copy", "Orbax", TUNED[2]), saves=10),
-    "gpu-lora": Case("pi0 LoRA", ("lora", 1.0), ("Keeper, links", "Orbax")),
+    "gpu": Case("pi0, steps of 0.2 s", ("pi0", 0.28), ON_GPU, saves=3, loop=(0.2, 30)),
+    "gpu-long-steps": Case("pi0, steps of 2 s", ("pi0", 0.28), ON_GPU, saves=3, loop=(2, 40)),
+    "gpu-lora": Case("pi0 LoRA", ("lora", 1.0), ("Keeper, links", *PAIR), saves=3, loop=(0.2, 30)),
     "bucket": Case(
         "ten leaves, in a bucket",
         ("mlp", 400),
@@ -50,6 +54,7 @@ ON_REQUEST = {
         saves=2,
     ),
     "smoke": Case("smoke", ("mlp", 1), PAIR, saves=1),
+    "smoke-loop": Case("smoke, in a loop", ("mlp", 1), PAIR, saves=1, loop=(0.005, 0.1)),
 }
 
 SOAK = Case("soak", ("mlp", 200), saves=200)

@@ -33,6 +33,13 @@ class Method:
     def save(self, step: int, state: Any) -> None:
         pass
 
+    def begin_training(self, state: Any) -> Any:
+        return state
+
+    def after_step(self, step: int, state: Any, is_due: bool) -> None:
+        if is_due:
+            self.save(step, state)
+
     def wait(self) -> None:
         pass
 
@@ -47,6 +54,13 @@ class Keeper(Method):
 
     def save(self, step: int, state: Any) -> None:
         self.wait = self._keeper.save(step, state).result
+
+    def begin_training(self, state: Any) -> Any:
+        return self._keeper.resume(state)[0]
+
+    def after_step(self, step: int, state: Any, is_due: bool) -> None:
+        if handle := self._keeper.maybe_save(step, state):
+            self.wait = handle.result
 
 
 class Load(Method):

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 _COLUMNS = {
     "first_stall": "First stall",
     "stall": "Later stall",
-    "total_stall": "All stalls",
-    "step_slowdown": "Step meanwhile",
     "durable": "Until durable",
     "restore": "Cold restore",
     "peak_rss": "Peak RSS",
@@ -24,24 +22,22 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def case_table(rows: list[dict]) -> str:
     """A time is followed by how many times faster it is than default Orbax."""
     orbax = next((row for row in rows if row["method"] == "Orbax"), {})
-    on_accelerator = any("step_slowdown" in row for row in rows)
-    names = [name for name in _COLUMNS if on_accelerator or name not in ("total_stall", "step_slowdown")]
+    columns = _COLUMNS | ({"first_stall": "Lost: first", "stall": "Lost: later"} if rows[0]["in_loop"] else {})
+    names = list(columns)
 
     def cell(row: dict, name: str) -> str:
         if name not in row:
-            return "out of memory" if len(row) == 2 and name == names[0] else ""
+            return "out of memory" if len(row) == 3 and name == names[0] else ""
         value = row[name]
         if name.endswith(("rss", "commit")):
             return f"{value / 2**20:,.0f} MiB"
-        if name == "step_slowdown":
-            return f"{value - 1:+.1%}"
         ratio = f" ({orbax[name] / value:.1f}x)" if name in orbax and row is not orbax and value > 0 else ""
         return (f"{value * 1e3:.1f} ms" if value < 0.1 else f"{value:.{3 if value < 1 else 2}f} s") + ratio
 
     size = max(row.get("bytes", 0) for row in rows)
     title = f"{rows[0]['case']}: {size / 1e9:.1f} GB" if size > 1e9 else f"{rows[0]['case']}: {size / 1e6:.1f} MB"
     body = ([row["method"], *(cell(row, name) for name in names)] for row in rows)
-    return f"### {title}\n\n{table(['', *map(_COLUMNS.get, names)], body)}\n"
+    return f"### {title}\n\n{table(['', *columns.values()], body)}\n"
 
 
 def chart(rows: list[dict], file: str) -> None:

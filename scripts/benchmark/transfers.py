@@ -25,11 +25,16 @@ def measure(case: Case, folder: str, repeats: int) -> list[dict]:
             open_store(folder).delete_tree("run")
             os.sync()
     order = [name for method in case.methods for name in (method, *readers.get(method, ()))]
-    return [{"case": case.name, "method": method, **_medians(runs[method])} for method in order if method in runs]
+    return [
+        {"case": case.name, "in_loop": bool(case.loop), "method": method, **_medians(runs[method])}
+        for method in order
+        if method in runs
+    ]
 
 
 def _save(case: Case, method: str, directory: str) -> dict:
-    if not (marks := watch("save", asdict(case), method, directory)):
+    task = "train" if case.loop and not method.startswith("raw") else "save"
+    if not (marks := watch(task, asdict(case), method, directory)):
         return {}
     start, end = marks
     stalls = {"first_stall": end["stalls"][0], "stall": statistics.median(end["stalls"][1:] or end["stalls"])}
@@ -38,15 +43,17 @@ def _save(case: Case, method: str, directory: str) -> dict:
         return stalls | (row if "raw" in method else {})
     if method.startswith("raw"):
         return row
-    row |= stalls | {
-        "total_stall": sum(end["stalls"]),
-        "peak_rss": end["peak"] - start["rss"],
-        "left_rss": end["rss"] - start["rss"],
-        "peak_commit": max(commit for _, _, commit in end["samples"]) - start["commit"],
-        "left_commit": end["commit"] - start["commit"],
-        "timeline": [(at - end["samples"][0][0], rss - start["rss"]) for at, rss, _ in end["samples"]],
-    }
-    return row | ({"step_slowdown": statistics.median(end["step_slowdowns"])} if end["step_slowdowns"] else {})
+    return (
+        row
+        | stalls
+        | {
+            "peak_rss": end["peak"] - start["rss"],
+            "left_rss": end["rss"] - start["rss"],
+            "peak_commit": max(commit for _, _, commit in end["samples"]) - start["commit"],
+            "left_commit": end["commit"] - start["commit"],
+            "timeline": [(at - end["samples"][0][0], rss - start["rss"]) for at, rss, _ in end["samples"]],
+        }
+    )
 
 
 def _restore(case: Case, method: str, directory: str) -> dict:

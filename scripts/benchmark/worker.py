@@ -11,6 +11,7 @@ import time
 import jax
 import pi0_state
 import states
+import train_loop
 from methods import METHODS, Method, Raw
 
 import ckptkeeper as ck
@@ -58,8 +59,6 @@ def save_and_step(method: Method, step: int, state: dict) -> tuple[dict, dict[st
         waiter.join()
     state, _ = timed_step(state)
     times["stepped"] = time.perf_counter() - began
-    if jax.default_backend() != "cpu" and waiter.is_alive():  # on CPU, more steps would only starve the writer
-        state, times["step meanwhile"] = timed_step(state)
     waiter.join()
     time.sleep(0.2)
     return state, times
@@ -80,8 +79,18 @@ def save(case: dict, name: str, directory: str) -> None:
         bytes=pi0_state.nbytes(state),
         stalls=[times["stepped"] - plain for times in saves],
         durables=[times["durable"] for times in saves],
-        step_slowdowns=[times["step meanwhile"] / plain for times in saves if "step meanwhile" in times],
     )
+    method.close()
+
+
+def train(case: dict, name: str, directory: str) -> None:
+    loop = train_loop.Loop(warm_state(case), *case["loop"])
+    schedule = {"save_every": loop.steps_in_stretch} if name.startswith("Keeper") else {}
+    method = METHODS[name](directory, **schedule)
+    mark("start")
+    lost, durables = loop.measure(method, case["saves"])
+    time.sleep(1)  # memory is given back in the background
+    mark("end", bytes=pi0_state.nbytes(loop.state), stalls=lost, durables=durables)
     method.close()
 
 
@@ -117,4 +126,4 @@ def soak(case: dict, name: str, directory: str) -> None:
 
 if __name__ == "__main__":
     task, case, name, directory = sys.argv[1:]
-    {"save": save, "restore": restore, "soak": soak}[task](json.loads(case), name, directory)
+    {"save": save, "train": train, "restore": restore, "soak": soak}[task](json.loads(case), name, directory)
