@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ckptkeeper.arrays import kinds, mapped
+from ckptkeeper.arrays import devices, kinds, mapped
 from ckptkeeper.errors import StateMismatch
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.units import KiB, MiB
@@ -31,10 +31,10 @@ _ATTACHED = "ckptkeeper-attached"
 class Encoder:
     """Encodes the values of one document."""
 
-    def __init__(self, inline_limit: int = _INLINE_LIMIT) -> None:
+    def __init__(self) -> None:
         self.attached_bytes = 0
         self._attached: list[Any] = []
-        self._inline_room = inline_limit
+        self._inline_room = _INLINE_LIMIT
 
     def encode(self, value: Any, where: str) -> Any:
         """`where` names the value in an error."""
@@ -128,7 +128,7 @@ def _bytes_of(array: Any, area: grid.Region) -> np.ndarray:
     if isinstance(array, np.ndarray):
         mapped.read(array, area, copy)
     else:
-        with jax.transfer_guard("allow"), jax.debug_nans(False):
+        with devices.moving(array.dtype):
             copy[...] = array if copy.shape == array.shape else array[area]
     return copy.reshape(-1).view(np.uint8)
 

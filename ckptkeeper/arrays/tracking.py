@@ -108,11 +108,6 @@ class Tracker:
         """The states to save. None if nothing is tracked."""
         return TrackedState({name: one.get() for name, one in self._objects.items()}) if self._objects else None
 
-    def capture(self) -> bytes | None:
-        encoder = tagged_json.Encoder(inline_limit=2**63)
-        states = {name: encoder.encode(one.get(), name) for name, one in self._objects.items()}
-        return json.dumps(states).encode() if states else None
-
     def restore(self, saved: SavedStates) -> None:
         """Puts saved states into the objects that are tracked already, and keeps the rest for `add`."""
         self._saved, self._resumed_digests = saved, {}

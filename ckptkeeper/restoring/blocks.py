@@ -6,8 +6,7 @@ import math
 import mmap
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Protocol
 
 import jax
@@ -15,17 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ckptkeeper.arrays import devices, mapped
-from ckptkeeper.format import chunks, grid
+from ckptkeeper.format import grid
 from ckptkeeper.memory.projection import LARGEST_CHUNK
 
 _MADV_HUGEPAGE = 14
-
-
-@contextmanager
-def unchecked(*dtypes: np.dtype) -> Iterator[None]:
-    """Lets this thread build arrays of these dtypes from any bits: those of a saved NaN, or of unwritten memory."""
-    with devices.moving(*dtypes), jax.debug_nans(False), jax.debug_infs(False):
-        yield
 
 
 class Block(Protocol):
@@ -33,7 +25,7 @@ class Block(Protocol):
         """Copies `values`, cast to the block's dtype. Threads may put disjoint areas at once."""
 
     def finish(self) -> jax.Array | np.ndarray:
-        """Returns the array. Call it inside `unchecked`."""
+        """Returns the array. Call it inside `devices.moving`."""
 
 
 class NumpyBlock:
@@ -96,7 +88,7 @@ class UpdatedBlock:
 
     def put(self, area: grid.Region, values: np.ndarray) -> None:
         bits = devices.bits_dtype(self._dtype)
-        with unchecked(self._dtype), jax.default_device(self._device):
+        with devices.moving(self._dtype), jax.default_device(self._device):
             for part in grid.slabs(values.shape, LARGEST_CHUNK // bits.itemsize):  # a foreign chunk can be gigabytes
                 piece = jax.device_put(np.ascontiguousarray(values[part], self._dtype).view(bits)).block_until_ready()
                 with self._lock:
@@ -116,7 +108,7 @@ class UpdatedBlock:
 def large_blocks(specs: Sequence[tuple[grid.Shape, np.dtype]], device: devices.Device) -> list[Block]:
     """Blocks for all of one device's large shards."""
     can_fill = not devices.is_accelerator(device) and _can_fill_in_place(device)
-    filled = [index for index, (_, dtype) in enumerate(specs) if can_fill and chunks.name_of(dtype) != "int4"]
+    filled = [index for index, (_, dtype) in enumerate(specs) if can_fill and not devices.is_packed(dtype)]
     fresh = dict(zip(filled, _fresh_arrays([specs[index] for index in filled], device), strict=True))
     return [FilledBlock(fresh[i]) if i in fresh else UpdatedBlock(*spec, device) for i, spec in enumerate(specs)]
 
@@ -124,7 +116,7 @@ def large_blocks(specs: Sequence[tuple[grid.Shape, np.dtype]], device: devices.D
 def _fresh_arrays(specs: Sequence[tuple[grid.Shape, np.dtype]], device: devices.Device) -> list[jax.Array]:
     if not specs:
         return []
-    with unchecked(*(dtype for _, dtype in specs)), jax.default_device(device):
+    with devices.moving(*(dtype for _, dtype in specs)), jax.default_device(device):
         try:
             from jax.experimental.buffer_callback import buffer_callback
         except ImportError:  # older JAX can only make arrays by writing to every page
@@ -145,7 +137,7 @@ def _can_fill_in_place(device: devices.Device) -> bool:
         blocks = [FilledBlock(array) for array in _fresh_arrays([((2, 3, 4), values.dtype)] * 2, device)]
         for block, part in zip(blocks, values, strict=True):
             block.put(grid.whole(part.shape), part)
-        with unchecked(values.dtype):
+        with devices.moving(values.dtype):
             return np.array_equal([np.asarray(block.finish()) for block in blocks], values)
     except (RuntimeError, AttributeError, TypeError, ValueError):
         return False

@@ -122,7 +122,7 @@ class _ChunkReader:
         self._checkpoint.read_chunk(plan.item, plan.leaf, (), self._buffer, lambda _, one: pieces.append(one[()]))
         number = pieces[-1]
         with np.errstate(all="ignore"):
-            converted = number.astype(plan.dtype)
+            converted = (number if plan.dtype.kind == "c" else number.real).astype(plan.dtype)
         if converted.item() == number.item() or (np.isnan(converted) and np.isnan(number)):
             return None
         return number.item() if plan.leaf.kind == "scalar" else number
@@ -209,7 +209,7 @@ def _shards_by_cell(plan: ArrayPlan, shards: _Shards) -> dict[grid.Shape, _Shard
 
 
 def _finish(shards: dict[ArrayPlan, _Shards]) -> dict[ArrayPlan, Any]:
-    with blocks.unchecked(*(plan.dtype for plan in shards if plan.sharding)):
+    with devices.moving(*(plan.dtype for plan in shards if plan.sharding)):
         results = {plan: _assembled(plan, [block.finish() for _, block in own]) for plan, own in shards.items()}
         jax.block_until_ready([result for plan, result in results.items() if plan.sharding])
     return results

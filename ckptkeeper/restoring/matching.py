@@ -141,7 +141,8 @@ class LeafMatcher:
         elif is_narrowed and slot.kind == "abstract" and plan.form != "jax":
             pass  # only tracing has narrowed the target: the caller's own value has 64 bits
         elif (leaf.kind == "scalar" and is_narrowed) or (is_number and self._resuming):
-            plan.dtype, plan.only_if_exact = asked, True
+            if plan.form != leaf.kind:  # otherwise it stays a number
+                plan.dtype, plan.only_if_exact = asked, True
         elif self._options.dtype is not None and chunks.is_float(stored) and chunks.is_float(asked):
             plan.dtype = asked
         else:

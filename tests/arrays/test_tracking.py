@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_same, save_steps, state_at
+from support import assert_same, flip_bit, save_steps, state_at
 
 import ckptkeeper as ck
 
@@ -98,3 +98,16 @@ def test_an_object_that_the_checkpoint_lacks_starts_afresh_with_a_warning(run, c
         for call in calls if track_first else reversed(calls):
             call()
     assert caplog.text.count("no state for 'data'") == 1
+
+
+def test_large_tracked_arrays_are_stored_in_checked_blocks(run):
+    with ck.Keeper(run) as keeper:
+        keeper.track(replay=(holder := Holder()))
+        for step in (1, 2):
+            holder.state = np.full(5 * 2**20, step, np.uint8)
+            keeper.save(step, state_at(step))
+            holder.state[:] = 0
+        keeper.wait()
+        flip_bit(run / "2" / "ckptkeeper-tracked-0.1.bin")
+        assert keeper.resume(state_at(0))[1] == 1
+    assert (holder.state == 1).all()

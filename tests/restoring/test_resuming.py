@@ -13,7 +13,6 @@ from support import assert_same, flip_bit, save_steps, sharding, step_folders
 
 import ckptkeeper as ck
 from ckptkeeper.restoring import fitting
-from ckptkeeper.saving.flattening import FlatState
 from ckptkeeper.storage.local import LocalStore
 
 
@@ -76,6 +75,12 @@ def test_placeholders_come_back_as_training_left_them(run, make_init):
     resumed = resume(run, make_init())
     assert_same(resumed, state)
     assert jax.tree.map(type, resumed) == jax.tree.map(type, state)
+
+
+def test_a_saved_integer_stays_one_under_a_traced_float_placeholder(run):
+    save(run, {"n": 3, "tokens": np.int64(2**40)})
+    resumed = resume(run, lambda: {"n": jnp.zeros((), jnp.bfloat16), "tokens": jnp.int32(0)})
+    assert_same(resumed, {"n": 3, "tokens": np.int64(2**40)})
 
 
 def test_a_changed_dtype_needs_cast(run):
@@ -161,14 +166,16 @@ def test_a_partial_resume_computes_only_the_new_leaves(run):
         resume(run, jax.eval_shape(init), partial=True)
 
 
-def test_a_first_save_that_a_restart_would_refuse_is_reported_once(run, caplog):
-    with ck.Keeper(run) as keeper:
+def test_a_first_save_that_a_restart_would_refuse_is_made_and_reported_once(run, tmp_path, caplog):
+    with ck.Keeper(tmp_path / "fine") as keeper:
         keeper.resume(lambda: {"w": jnp.zeros(2, jnp.bfloat16), "loss_sum": 0})
-        keeper._resumer.check_first_save(FlatState({"w": jnp.ones(2, "bfloat16"), "loss_sum": jnp.ones(())}).items, 1)
-        assert not warnings_in(caplog)
+        keeper.save(1, {"w": jnp.ones(2, jnp.bfloat16), "loss_sum": jnp.ones(())})
+    assert not warnings_in(caplog)
+    with ck.Keeper(run) as keeper:
         keeper.resume(lambda: {"w": jnp.zeros(2, jnp.bfloat16)})
         for step in (1, 2):
-            keeper._resumer.check_first_save(FlatState({"w": jnp.ones(2), "ema": jnp.ones(2)}).items, step)
+            keeper.save(step, {"w": jnp.ones(2), "ema": jnp.ones(2)})
+    assert step_folders(run) == [1, 2]
     assert warnings_in(caplog).count("A restart will not resume") == 1
     assert "'w': is float32 in the checkpoint, but bfloat16" in caplog.text and "'ema': in the check" in caplog.text
 
