@@ -83,7 +83,7 @@ class Resumer:
             )
 
     def _has_steps(self) -> bool:
-        """Also warns if the step that the run saved last is no longer there."""
+        """Warns if the step that the run saved last has gone. Raises beside checkpoints that are not steps."""
         steps, manifest = self._run.listing().steps, self._run.manifest()
         last_saved = max(manifest.steps if manifest else (), default=-1)
         if last_saved > (steps[-1].step if steps else -1):
@@ -103,13 +103,15 @@ class Resumer:
         found = read_step(self._run, None, read, fall_back=True, cluster=cluster)
         state, tracked = found.value
         cluster.agree("tracked", partial(tracker.restore, tracked))
-        cluster.on_primary("settle", partial(self._settle, found.step))
+        cluster.on_primary("settle", partial(self._finish_resume, found.step))
         return state, found.step.step
 
-    def _settle(self, resumed: Step) -> None:
+    def _finish_resume(self, resumed: Step) -> None:
+        """Sets aside the steps that a fallback passed over, and records the resume."""
         assert self._writer
         steps = self._run.listing(fresh=False).steps
-        if later := [step for step in steps if step.step > resumed.step]:
+        later = [step for step in steps if step.step > resumed.step]
+        if later:
             self._writer.set_aside(later, "fallback")
             numbers = [step.step for step in later]
             log.warning("Fell back to step %d. The steps %s were set aside, not deleted.", resumed.step, numbers)

@@ -14,7 +14,7 @@ from terminal import cli
 
 import ckptkeeper as ck
 from ckptkeeper.cli import main
-from ckptkeeper.memory.projection import Projection
+from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.run import opening
 from ckptkeeper.units import GiB
 
@@ -116,8 +116,9 @@ def test_preflight_gives_the_stall_and_warns_of_a_short_grace(run, monkeypatch):
 
 def test_preflight_projects_a_stock_restore_as_the_library_does(tmp_path, monkeypatch, capsys):
     ocp.PyTreeCheckpointer().save(tmp_path / "stock", {"w": np.ones(2**20)})
-    peaks, check = [], Projection.check
-    monkeypatch.setattr(Projection, "check", lambda self: peaks.append(self.peak_bytes) or check(self))
+    projections, project = [], Preflight.restore
+    monkeypatch.setattr(Preflight, "restore", lambda *given: projections.append(project(*given)) or projections[-1])
     ck.load(tmp_path / "stock")
+    peaks = [projection.peak_bytes for projection in projections]
     assert main(["preflight", str(tmp_path / "stock"), "--device", "cpu", "--json"]) == 0
     assert [json.loads(capsys.readouterr().out)["restore"]["peak_bytes"]] == peaks
