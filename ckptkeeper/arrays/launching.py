@@ -30,10 +30,19 @@ _MOST_PROGRAMS = 256
 _MOST_SCRATCH = 256 * MiB  # a program that needs more has probably been compiled to copy whole arrays
 
 
-class Region(NamedTuple):
-    array: jax.Array
-    """On one device."""
-    area: grid.Region
+class Box(NamedTuple):
+    """A part of an array, in a form that can be hashed."""
+
+    corner: grid.Shape
+    shape: grid.Shape
+
+    @classmethod
+    def of(cls, area: grid.Region) -> "Box":
+        return cls(grid.origin(area), grid.extent(area))
+
+
+Region = tuple[jax.Array, Box]
+"""A part of an array that is on one device."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +60,8 @@ class _Signature(NamedTuple):
     device: devices.Device
     arrays: tuple[tuple[grid.Shape, np.dtype, bool], ...]
     """The shape, dtype and weak type of each."""
-    regions: tuple[tuple[int, grid.Shape, grid.Shape], ...]
-    """The array's index, the shape and the corner of each."""
+    regions: tuple[tuple[int, Box], ...]
+    """Each with its array's index."""
 
 
 class Batch:
@@ -67,7 +76,7 @@ class Batch:
             kernel,
             self._device,
             tuple((array.shape, array.dtype, array.weak_type) for array in self._arrays),
-            tuple((index[id(array)], grid.extent(area), grid.origin(area)) for array, area in regions),
+            tuple((index[id(array)], box) for array, box in regions),
         )
 
     def prepare(self) -> bool:
@@ -89,31 +98,30 @@ class Batch:
     def launch_singly(self) -> list[jax.Array]:
         """Launches each region by itself. Each shape compiles a small program, so the shapes get a thread each."""
         alike: dict[Hashable, list[int]] = {}
-        for position, (array, shape, _) in enumerate(self._signature.regions):
-            alike.setdefault((self._signature.arrays[array], shape), []).append(position)
+        for position, (array, box) in enumerate(self._signature.regions):
+            alike.setdefault((self._signature.arrays[array], box.shape), []).append(position)
         results: list[Any] = [None] * len(self._regions)
 
         def launch_all(positions: list[int]) -> None:
-            with devices.moving(self._regions[positions[0]].array.dtype), jax.default_device(self._device):
+            with devices.moving(self._regions[positions[0]][0].dtype), jax.default_device(self._device):
                 for position in positions:
-                    array, area = self._regions[position]
-                    corner, shape = devices.corner(area), grid.extent(area)
-                    results[position] = self._kernel.function(array, corner, shape, *self._arguments)
+                    array, (corner, shape) = self._regions[position]
+                    results[position] = self._kernel.function(
+                        array, np.array(corner, np.uint32), shape, *self._arguments
+                    )
 
         map_parallel(launch_all, list(alike.values()), min(CORES, 16))
         return results
 
 
 def split(
-    kernel: Kernel, items: Sequence[T], region_of: Callable[[T], Region], arguments: tuple[np.ndarray, ...] = ()
-) -> list[tuple[Batch, list[T]]]:
-    """Splits items on one device into batches, in order. Fewer items give the same batches, but for the last."""
-
-    def share_of_batch(item: T) -> float:
-        array, area = region_of(item)
-        return max(math.prod(grid.extent(area)) * array.dtype.itemsize / _BATCH_BYTES, 1 / _BATCH_REGIONS)
-
-    return [(Batch(kernel, list(map(region_of, part)), arguments), part) for part in batches(items, share_of_batch, 1)]
+    kernel: Kernel, items: Sequence[T], regions: Sequence[Region], arguments: tuple[np.ndarray, ...] = ()
+) -> list[tuple[Batch, Sequence[T]]]:
+    """Splits items, each with a region on one device, into batches. Fewer give the same batches, but for the last."""
+    sizes = (math.prod(box.shape) * array.dtype.itemsize for array, box in regions)
+    shares = [max(size / _BATCH_BYTES, 1 / _BATCH_REGIONS) for size in sizes]
+    spans = (slice(part[0], part[-1] + 1) for part in batches(range(len(shares)), shares.__getitem__, 1))
+    return [(Batch(kernel, regions[span], arguments), items[span]) for span in spans]
 
 
 class _Compiler:
@@ -168,7 +176,7 @@ class _Compiler:
         bits = np.arange(2**16, dtype=np.uint16).reshape(4, -1)
         with devices.moving():
             array = jax.device_put(bits.view(jnp.bfloat16), device)
-            regions = [Region(array, (slice(row, row + 1), slice(0, bits.shape[1]))) for row in range(len(bits))]
+            regions = [(array, Box((row, 0), (1, bits.shape[1]))) for row in range(len(bits))]
             batch = Batch(kernel, regions, arguments)
             together = _compile(batch._signature, arguments)([array], *arguments)
             if not np.array_equal(jax.device_get(together), jax.device_get(batch.launch_singly())):
@@ -181,8 +189,8 @@ def _compile(signature: _Signature, arguments: tuple[np.ndarray, ...]) -> Any:
 
     def run(arrays: list[jax.Array], *extra: jax.Array) -> Any:
         results: list[jax.Array] = []
-        for (index, shape), regions in groupby(signature.regions, lambda region: region[:2]):
-            corners = np.array([corner for _, _, corner in regions], np.uint32)
+        for (index, shape), regions in groupby(signature.regions, lambda region: (region[0], region[1].shape)):
+            corners = np.array([box.corner for _, box in regions], np.uint32)
 
             def apply(corner: Any, index: int = index, shape: grid.Shape = shape) -> jax.Array:
                 return kernel.function(arrays[index], corner, shape, *extra)

@@ -6,16 +6,16 @@ when the writer takes it.
 
 import threading
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 import jax
 import numpy as np
 
 from ckptkeeper.arrays import devices
-from ckptkeeper.format import chunks, grid
+from ckptkeeper.format import chunks
 from ckptkeeper.saving import staging
-from ckptkeeper.saving.cutting import Chunk, Piece
+from ckptkeeper.saving.cutting import Chunk
 from ckptkeeper.saving.evacuation import DeviceCopies
 from ckptkeeper.saving.job import Job
 from ckptkeeper.saving.placement import SMALL_CHUNK, Place, Room, footprint, place
@@ -157,13 +157,12 @@ def _copy_on_devices(plan: Plan, job: Job) -> dict[Chunk, Place]:
     for group, copies in launched:
         with _unless_out_of_memory(group, failed):
             for chunk, copy in zip(group, jax.block_until_ready(copies), strict=True):
-                (piece,) = chunk.pieces
-                chunk.pieces = [Piece(copy, grid.whole(copy.shape), piece.place, piece.accelerator, is_our_copy=True)]
+                chunk.use_copy(copy)
     return _place_on_host(failed, plan) if failed else {}
 
 
 @contextmanager
-def _unless_out_of_memory(group: list[Chunk], failed: list[Chunk]) -> Iterator[None]:
+def _unless_out_of_memory(group: Sequence[Chunk], failed: list[Chunk]) -> Iterator[None]:
     try:
         yield
     except Exception as error:

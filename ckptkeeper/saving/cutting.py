@@ -25,13 +25,11 @@ class Piece(msgspec.Struct, gc=False):
     """A NumPy array, or a JAX array on one device."""
     area: grid.Region
     place: grid.Region
+    box: launching.Box
+    """The same as `area`."""
     accelerator: devices.Device | None = None
     """The device that holds `source`, unless that is in host memory."""
     is_our_copy: bool = False
-
-    @property
-    def region(self) -> launching.Region:
-        return launching.Region(self.source, self.area)
 
     def copy_to(self, out: np.ndarray) -> None:
         if isinstance(self.source, np.ndarray):
@@ -66,6 +64,12 @@ class Chunk(msgspec.Struct, eq=False, gc=False):
 
     def elements(self, file: np.ndarray) -> np.ndarray:
         return chunks.elements(file, self.leaf.chunk, chunks.dtype_named(self.leaf.dtype))
+
+    def use_copy(self, copy: jax.Array) -> None:
+        """From now on reads the chunk from a copy on its device."""
+        (piece,) = self.pieces  # which is all of the chunk, so its place has the shape of the copy
+        box = launching.Box((0,) * len(piece.place), piece.box.shape)
+        self.pieces = [Piece(copy, piece.place, piece.place, box, piece.accelerator, is_our_copy=True)]
 
     def fill(self, file: np.ndarray) -> None:
         elements = self.elements(file)
@@ -106,7 +110,7 @@ def cut_arrays(arrays: list[Array], chunk_bytes: int, process: int, processes: i
                 is_ours = holders[0] in sources if array.is_global else turn % processes == process
                 if is_ours:
                     pieces = [
-                        Piece(sources[holder], part.area, part.place, holder if is_on_accelerator else None)
+                        Piece(sources[holder], part.area, part.place, part.box, holder if is_on_accelerator else None)
                         for holder, part in zip(holders, parts, strict=True)
                     ]
                     device = pieces[0].accelerator if len(pieces) == 1 else None
@@ -131,6 +135,7 @@ class _Part(NamedTuple):
     replicas: list[Any]
     area: grid.Region
     place: grid.Region
+    box: launching.Box
 
 
 _Cell = tuple[int, grid.Shape, list[_Part]]
@@ -148,7 +153,8 @@ def _layout(sharding: Sharding | None, shape: grid.Shape, chunk: grid.Shape) -> 
     def part(area: grid.Region, holders: list[Any]) -> _Part:
         common = grid.overlap(area, areas[holders[0]])
         assert common is not None
-        return _Part(holders, grid.within(common, areas[holders[0]]), grid.within(common, area))
+        in_shard = grid.within(common, areas[holders[0]])
+        return _Part(holders, in_shard, grid.within(common, area), launching.Box.of(in_shard))
 
     local = {grid.origin(areas[one]): areas[one] for one in (sharding.addressable_devices if sharding else [None])}
     found = []

@@ -34,16 +34,16 @@ def fingerprints(own: Sequence[Chunk], key: bytes, threads: int) -> list[bytes]:
     return [of_chunk(chunk) for chunk in own]
 
 
-def device_batches(own: Sequence[Chunk], key: bytes) -> list[tuple[launching.Batch, list[Piece]]]:
+def device_batches(own: Sequence[Chunk], key: bytes) -> list[tuple[launching.Batch, Sequence[Piece]]]:
     """The launches that fingerprint the pieces that are not in host memory."""
     by_device: dict[devices.Device, list[Piece]] = {}
     for piece in (piece for chunk in own for piece in chunk.pieces if not isinstance(piece.source, np.ndarray)):
         by_device.setdefault(piece.accelerator or next(iter(piece.source.devices())), []).append(piece)
     keys = (np.frombuffer(key, np.uint32).reshape(-1, 2),)
-    kernel = launching.Kernel(_on_device, stacks=True)
-    return [
-        found for pieces in by_device.values() for found in launching.split(kernel, pieces, lambda p: p.region, keys)
-    ]
+    kernel, found = launching.Kernel(_on_device, stacks=True), []
+    for pieces in by_device.values():
+        found += launching.split(kernel, pieces, [(piece.source, piece.box) for piece in pieces], keys)
+    return found
 
 
 def _on_host(piece: Piece, key: bytes, buffer: chunks.ThreadBuffer) -> bytes:

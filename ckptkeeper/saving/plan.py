@@ -47,7 +47,7 @@ def choose_places(own: Sequence[Chunk], room: Room) -> list[Place]:
     return place([(chunk.size, chunk.device) for chunk in own], room, small_on_device=all(are_ready))
 
 
-def copy_batches(copied: Sequence[Chunk]) -> list[tuple[launching.Batch, list[Chunk]]]:
+def copy_batches(copied: Sequence[Chunk]) -> list[tuple[launching.Batch, Sequence[Chunk]]]:
     """Groups chunks that are to be copied on their devices into launches.
 
     They come in the order in which they are placed, so that a save with less room uses the same programs.
@@ -55,4 +55,7 @@ def copy_batches(copied: Sequence[Chunk]) -> list[tuple[launching.Batch, list[Ch
     groups: dict[Hashable, list[Chunk]] = {}
     for chunk in sorted(copied, key=lambda chunk: chunk.size):
         groups.setdefault((chunk.device, chunk.size < SMALL_CHUNK), []).append(chunk)
-    return [found for group in groups.values() for found in launching.split(_COPY, group, lambda c: c.pieces[0].region)]
+    found = []
+    for group in groups.values():
+        found += launching.split(_COPY, group, [(chunk.pieces[0].source, chunk.pieces[0].box) for chunk in group])
+    return found
