@@ -15,7 +15,7 @@ import numpy as np
 from ckptkeeper.arrays import devices
 from ckptkeeper.format import chunks
 from ckptkeeper.saving import staging
-from ckptkeeper.saving.cutting import Chunk
+from ckptkeeper.saving.cutting import Chunk, sources_on_accelerators
 from ckptkeeper.saving.evacuation import DeviceCopies
 from ckptkeeper.saving.job import Job
 from ckptkeeper.saving.placement import SMALL_CHUNK, Place, Room, footprint, place
@@ -152,8 +152,7 @@ def _copy_on_devices(plan: Plan, job: Job) -> dict[Chunk, Place]:
                 failed += group
             else:
                 launched.append((group, batch.launch()))
-    sources = {id(piece.source): piece.source for chunk in plan.places for piece in chunk.pieces if piece.accelerator}
-    job.wait_for_steps(list(sources.values()))
+    job.wait_for_steps(sources_on_accelerators(plan.places))
     for group, copies in launched:
         with _unless_out_of_memory(group, failed):
             for chunk, copy in zip(group, jax.block_until_ready(copies), strict=True):

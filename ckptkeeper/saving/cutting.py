@@ -1,6 +1,7 @@
 """Cutting a state's arrays into chunks, and sharing those out among the processes that hold them."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -116,6 +117,12 @@ def cut_arrays(arrays: list[Array], chunk_bytes: int, process: int, processes: i
                     device = pieces[0].accelerator if len(pieces) == 1 else None
                     own.append(Chunk(index, leaf, position, array.item, cell, size, pieces, device))
     return leaves, own
+
+
+def sources_on_accelerators(own: Iterable[Chunk]) -> list[jax.Array]:
+    return list(
+        {id(piece.source): piece.source for chunk in own for piece in chunk.pieces if piece.accelerator}.values()
+    )
 
 
 def choose_chunk(array: Array, chunk_bytes: int, processes: int) -> grid.Shape:

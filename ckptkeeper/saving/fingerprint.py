@@ -1,7 +1,7 @@
 """128-bit keyed fingerprints of chunks, taken where the data lives."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,15 @@ from ckptkeeper.threads import map_parallel
 KEY_BYTES = 32
 
 
-def fingerprints(own: Sequence[Chunk], key: bytes, threads: int) -> list[bytes]:
-    """Returns one for each chunk. It covers the raw bits and their positions, and the leaf's shape and dtype."""
+def fingerprints(
+    own: Sequence[Chunk], key: bytes, threads: int, meanwhile: Callable[[], object] = tuple
+) -> list[bytes]:
+    """Returns one for each chunk. It covers the raw bits and their positions, and the leaf's shape and dtype.
+
+    `meanwhile` runs while the devices are at work.
+    """
     launched = [(pieces, batch.launch()) for batch, pieces in device_batches(own, key)]
+    meanwhile()
     on_host = [piece for chunk in own for piece in chunk.pieces if isinstance(piece.source, np.ndarray)]
     buffer = chunks.ThreadBuffer()
     found = dict(zip(map(id, on_host), map_parallel(lambda p: _on_host(p, key, buffer), on_host, threads), strict=True))

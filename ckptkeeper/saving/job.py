@@ -45,14 +45,13 @@ class Job:
         try:
             if not try_start(lambda: self._work(pending)):
                 self._work(pending)  # a save that blocks is better than none
-            while request := self._for_caller.get():
-                request()
+            while self._serve_next():
+                pass
         except BaseException as error:
-            if self.released_at is None:
-                self.caller_has_error = True
-                self.cancel(error)
-                self._work(pending)  # the thread may never have started, and other hosts expect to hear
-                self.join()
+            self.caller_has_error = True
+            self.cancel(error)
+            self._work(pending)  # the thread may never have started, and other hosts expect to hear
+            self.join()
             raise
         return self.released_at is not None
 
@@ -85,18 +84,30 @@ class Job:
         jax.block_until_ready(arrays)
         self.began += time.monotonic() - began
 
-    def on_callers_thread(self, action: Callable[[], T]) -> T:
-        """Runs the caller's own callbacks where they expect to run. Only before the caller is released."""
-        if threading.current_thread() is self._caller:
-            return action()
+    def ask_caller(self, action: Callable[[], T]) -> Callable[[], T]:
+        """Has the caller run `action` while it waits to be released. Returns a function that waits for the result."""
         answer: SimpleQueue[T] = SimpleQueue()
         self._for_caller.put(lambda: answer.put(action()))
-        while self._caller.is_alive():
-            try:
-                return answer.get(timeout=_POLL_SECONDS)
-            except Empty:
-                self.check()
-        raise RuntimeError("The thread that called save has ended.")
+
+        def result() -> T:
+            while threading.current_thread() is self._caller and answer.empty():  # the job got no thread of its own
+                self._serve_next()
+            while True:
+                try:
+                    return answer.get(timeout=_POLL_SECONDS)
+                except Empty:
+                    self.check()
+                    if not self._caller.is_alive() and answer.empty():
+                        raise RuntimeError("The thread that called save has ended.") from None
+
+        return result
+
+    def _serve_next(self) -> bool:
+        """Runs the next request on the caller's thread. Returns False if it was the release."""
+        request = self._for_caller.get()
+        if request:
+            request()
+        return request is not None
 
     def _work(self, pending: list[Callable[[], None]]) -> None:
         """Runs the work, unless another thread has claimed it."""

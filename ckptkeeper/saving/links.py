@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from ckptkeeper.errors import StorageError
 from ckptkeeper.format.checksums import TRAILER
-from ckptkeeper.saving.cutting import Chunk
+from ckptkeeper.saving.cutting import Chunk, sources_on_accelerators
 from ckptkeeper.saving.fingerprint import KEY_BYTES, device_batches, fingerprints
+from ckptkeeper.saving.job import Job
 from ckptkeeper.storage import Store, join
 from ckptkeeper.units import KiB
 
@@ -27,7 +28,8 @@ class _Written(NamedTuple):
     """This process's chunks of one array."""
 
     identity: str
-    prints: list[bytes]
+    """Names these files in the records of all the steps that share them."""
+    fingerprints: list[bytes]
     saves: int
     files: list[_File]
 
@@ -45,19 +47,33 @@ class Links:
         for batch, _ in device_batches(self._worth_linking(own), self._key):
             batch.prepare()
 
-    def link(self, own: list[Chunk], folder: str, threads: int) -> list[Chunk]:
+    def link(self, own: list[Chunk], folder: str, threads: int, job: Job) -> list[Chunk]:
         """Links what it can into `folder`, and returns those chunks."""
         large = self._worth_linking(own)
-        prints = dict(zip(large, fingerprints(large, self._key, threads), strict=True))
         arrays: dict[int, list[Chunk]] = {}
         for chunk in large:
             arrays.setdefault(chunk.array, []).append(chunk)
+        candidates = {index: self._last.get(group[0].key) for index, group in arrays.items()}
+        reusable = {index: last for index, last in candidates.items() if last and last.saves < MOST_SAVES}
+        is_linked: dict[int, bool] = {}
 
+        def link_frozen_arrays() -> None:
+            """What was linked last time probably will be again. Done now, it costs no training time."""
+            for index, last in reusable.items():
+                if last.saves > 1 and arrays[index][0].device:
+                    is_linked[index] = self._link_all(arrays[index], last, folder)
+            job.wait_for_steps(sources_on_accelerators(large))
+
+        found = dict(zip(large, fingerprints(large, self._key, threads, link_frozen_arrays), strict=True))
         self._next, linked = [], []
-        for group in arrays.values():
-            now = _Written(secrets.token_hex(8), [prints[chunk] for chunk in group], 1, [])
-            last = self._last.get(group[0].key)
-            if last and last.prints == now.prints and last.saves < MOST_SAVES and self._link_all(group, last, folder):
+        for index, group in arrays.items():
+            now, last = _Written(secrets.token_hex(8), [found[chunk] for chunk in group], 1, []), reusable.get(index)
+            if not last or last.fingerprints != now.fingerprints:
+                if is_linked.get(index):
+                    self._unlink_all(group, folder)
+            elif is_linked[index] if index in is_linked else self._link_all(group, last, folder):
+                for chunk, file in zip(group, last.files, strict=True):
+                    chunk.checksum, chunk.nonfinite, chunk.pieces = file.checksum, file.nonfinite, []
                 now = last._replace(saves=last.saves + 1)
                 linked += group
             self._next.append((group, now))
@@ -79,14 +95,16 @@ class Links:
         return [chunk for chunk in own if chunk.size >= _WORTH_LINKING] if self._store.can_link else []
 
     def _link_all(self, group: list[Chunk], last: _Written, folder: str) -> bool:
-        pairs = list(zip(group, last.files, strict=True))
-        if not all(self._link_one(chunk, file, join(folder, chunk.key)) for chunk, file in pairs):
-            for chunk in group:
-                self._store.delete(join(folder, chunk.key))
-            return False
-        for chunk, file in pairs:
-            chunk.checksum, chunk.nonfinite, chunk.pieces = file.checksum, file.nonfinite, []
-        return True
+        is_linked = len(group) == len(last.files) and all(
+            self._link_one(chunk, file, join(folder, chunk.key)) for chunk, file in zip(group, last.files, strict=True)
+        )
+        if not is_linked:
+            self._unlink_all(group, folder)
+        return is_linked
+
+    def _unlink_all(self, group: list[Chunk], folder: str) -> None:
+        for chunk in group:
+            self._store.delete(join(folder, chunk.key))
 
     def _link_one(self, chunk: Chunk, file: _File, key: str) -> bool:
         """The file is checked under its new name, so that it cannot be swapped in between."""

@@ -50,10 +50,10 @@ def write_items(
     files: Files = {}
     for item, callback in state.writers.items():
         if process == 0 or callback.every_process:
-            files |= job.on_callers_thread(partial(store_files, store, folder, item, callback))
+            files |= job.ask_caller(partial(store_files, store, folder, item, callback))()
     if write_more:
-        files |= job.on_callers_thread(write_more)
-    with capture(plan(state, folder, budget, process, processes, links), job, allocate) as captured:
+        files |= job.ask_caller(write_more)()
+    with capture(plan(state, folder, budget, job, process, processes, links), job, allocate) as captured:
         written = write(captured, store, folder, job)
     own = [*written.linked, *written.chunks]
     part = Part(pack(own), files, links.shared(folder) if links else [])

@@ -7,6 +7,7 @@ from ckptkeeper.arrays import devices, launching
 from ckptkeeper.format.contents import Item
 from ckptkeeper.saving.cutting import Chunk, cut_state
 from ckptkeeper.saving.flattening import FlatState
+from ckptkeeper.saving.job import Job
 from ckptkeeper.saving.links import Links
 from ckptkeeper.saving.placement import SMALL_CHUNK, Place, Room, place
 
@@ -30,11 +31,13 @@ class Plan(NamedTuple):
     budget: Budget
 
 
-def plan(state: FlatState, folder: str, budget: Budget, process: int, processes: int, links: Links | None) -> Plan:
+def plan(
+    state: FlatState, folder: str, budget: Budget, job: Job, process: int, processes: int, links: Links | None
+) -> Plan:
     """Takes the arrays out of `state`: from here on only the chunks refer to them."""
     items, own = cut_state(state, budget.chunk_bytes, process, processes)
     state.arrays = []
-    linked = links.link(own, folder, budget.threads) if links else []
+    linked = links.link(own, folder, budget.threads, job) if links else []
     unlinked = [chunk for chunk in own if chunk.pieces]
     places = choose_places(unlinked, budget.room)
     return Plan(items, dict(zip(unlinked, places, strict=True)), linked, budget)

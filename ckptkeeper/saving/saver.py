@@ -7,7 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -40,7 +40,8 @@ class _Request(NamedTuple):
     """A save that has passed its checks. Nothing is written yet."""
 
     state: FlatState
-    description: Description
+    for_orbax: OrbaxMetadata
+    read_metrics: Callable[[], dict[str, float | None]]
     tracked: TrackedState | None
     projection: Projection
     memory_before: int
@@ -131,19 +132,19 @@ class Saver:
         """Takes the state apart, and raises unless it can be saved now. Runs on the caller's thread."""
         flat, tracked = FlatState(state), self._tracker.snapshot()
         flat.check_savable(self._store, has_tracked=bool(tracked))
-        # With an accelerator the save is planned while the queued steps run, unless planning needs the device itself.
-        if self._links or not self._budgeter.accelerator_is_warm:
+        # With an accelerator, the save is planned while the queued steps run. The first must test the device.
+        if not self._budgeter.accelerator_is_warm:
             job.wait_for_steps([array.value for array in flat.arrays])
-        job.wait_for_steps([leaf for leaf in jax.tree.leaves(metrics) if isinstance(leaf, jax.Array)])
-        numbers = self.numbers(metrics)
+        names = self.numbers(_without_device_values(metrics))
         if self._writer:
-            self._writer.check_step(step, {} if urgent else numbers)  # a misspelt metric must not cost the last save
+            self._writer.check_step(step, () if urgent else names)  # a misspelt metric must not cost the last save
         memory_before = own_memory() - self._budgeter.preparer.prepared_bytes
         projection = self._budgeter.project(flat, tracked.nbytes if tracked else 0)
         if not (urgent and isinstance(projection.refusal, InsufficientMemory)):
             projection.check()
         for_orbax = OrbaxMetadata(*json.loads(json.dumps(for_orbax)))  # a copy: the caller may change its own
-        return _Request(flat, Description(flat.files, numbers, for_orbax), tracked, projection, memory_before)
+        read_metrics = cache(job.ask_caller(lambda: self.numbers(metrics)))
+        return _Request(flat, for_orbax, read_metrics, tracked, projection, memory_before)
 
     def _begin(self, step: int, offers: list[Any]) -> tuple[Draft, int]:
         assert self._writer
@@ -169,7 +170,7 @@ class Saver:
         self._ended(handle, report)
         log.info("%s", report)
         if self._writer:
-            self._writer.run.note("save", **report.scalars(""), metrics=request.description.metrics)
+            self._writer.run.note("save", **report.scalars(""), metrics=request.read_metrics())
         self._after_save(report, share.written.items)
 
     def _write_and_commit(self, job: Job, request: _Request, draft: Draft, chunk_bytes: int) -> Share:
@@ -197,7 +198,8 @@ class Saver:
 
         def commit_all(parts: list[Any]) -> None:
             assert writer
-            commit(writer, draft, share, msgspec.convert(parts, list[Part]), request.description, job.began)
+            description = Description(request.state.files, request.read_metrics(), request.for_orbax)
+            commit(writer, draft, share, msgspec.convert(parts, list[Part]), description, job.began)
             writer.prune()  # before the others hear, so that all processes then see the same steps
 
         with writer.writing(draft) if writer else nullcontext():
@@ -231,3 +233,10 @@ class Saver:
         self._budgeter.preparer.save_ended()
         self.finished_at = time.monotonic()
         handle.finish(outcome, is_seen)
+
+
+def _without_device_values(metrics: Any) -> Any:
+    """The metrics with a stand-in for each JAX array, so that checking their names waits for no train step."""
+    if isinstance(metrics, Mapping):
+        return {name: _without_device_values(value) for name, value in metrics.items()}
+    return (0.0 if metrics.size == 1 else None) if isinstance(metrics, jax.Array) else metrics

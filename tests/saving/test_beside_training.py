@@ -1,6 +1,7 @@
 """Saves beside a train loop, on the model of a GPU in fake_gpu.py."""
 
 import ctypes
+import json
 import threading
 import time
 
@@ -83,6 +84,22 @@ def test_the_drain_never_waits_for_train_steps(run, any_gpu, monkeypatch):
         assert any_gpu.in_use == 0
         any_gpu.finish_steps()
     assert_same(ck.load(run, numpy=True), VALUES)
+
+
+def test_a_later_save_launches_its_copies_before_it_waits_for_the_loss(run, gpu, monkeypatch):
+    loss, launched, item = jnp.float32(0.25), threading.Event(), type(jnp.float32(0)).item
+
+    def launch(batch, real=launching.Batch.launch):
+        launched.set()
+        return real(batch)
+
+    with ck.Keeper(run) as keeper:
+        save_from_device(keeper, 1).result()
+        monkeypatch.setattr(launching.Batch, "launch", launch)
+        monkeypatch.setattr(type(loss), "item", lambda array: item(array) if launched.wait(20) else -1)
+        keeper.save(2, on_device(), metrics={"train": {"loss": loss}})
+        loss.delete()
+    assert json.loads((run / "2" / "ckptkeeper-step.json").read_text())["metrics"] == {"train/loss": 0.25}
 
 
 def test_a_late_large_evaluation_gets_its_memory_as_soon_as_the_device_is_idle(run, any_gpu, storage, monkeypatch):

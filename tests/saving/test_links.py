@@ -83,6 +83,15 @@ def test_unchanged_leaves_are_linked_and_each_step_stays_whole(run, anywhere):
     assert Run(open_store(run)).find(3).nan_leaves == 1
 
 
+@pytest.mark.parametrize("thawed", [FROZEN[::-1], FROZEN[:200], FROZEN.view(np.int16)])
+def test_an_array_that_was_linked_and_then_changes_is_written_and_leaves_older_steps_alone(run, anywhere, thawed):
+    with ck.Keeper(run, link_unchanged=True) as keeper:
+        assert [linked(keeper, step) for step in (1, 2)] == [0, FROZEN.nbytes]
+        assert linked(keeper, 3, lora(3) | {"frozen": jnp.asarray(thawed)}) == 0
+        assert_same(keeper.restore(), lora(3) | {"frozen": thawed})
+        assert_same(keeper.restore(step=2), lora(2))
+
+
 def test_an_array_changed_in_place_is_written_again(run):
     state = {"buffer": np.zeros(100_000)}
     with ck.Keeper(run, link_unchanged=True) as keeper:
