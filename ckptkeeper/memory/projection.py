@@ -19,7 +19,7 @@ LARGEST_CHUNK = 16 * MiB
 SMALLEST_CHUNK = 4 * MiB
 
 _ACCELERATOR_COPIES = 2  # of a chunk in the pinned pool, which grows in blocks of twice what is asked
-_LEAF_METADATA = 6 * KiB
+_LEAF_METADATA = 7 * KiB  # measured for each leaf: 3.5 KiB in a save, and 6.5 KiB in a resume
 _COPY_SECONDS = 0.1 / 1e9  # for a byte, into fresh host memory
 
 

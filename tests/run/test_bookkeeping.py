@@ -78,3 +78,19 @@ def test_metrics_that_add_up_past_the_limit_leave_the_step_intact(run, monkeypat
         with pytest.raises(ck.StateMismatch, match="The record would take"):
             keeper.record(1, {"b" * 1000: 1})
         assert keeper.resume(state_at(0))[1] == 1
+
+
+def test_too_many_metrics_and_bad_text_are_refused_where_they_are_given(run):
+    many = {f"eval/per_example/{number:060}": 0.5 for number in range(220_000)}
+    with ck.Keeper(run, keep=ck.Keep(last=1)) as keeper:
+        keeper.save(1, state_at(1))
+        for call, cause in [
+            (lambda: keeper.save(2, state_at(2), metrics=many), "220,000 metrics"),
+            (lambda: keeper.save(2, state_at(2), metrics={"\udcff": 1}), "metric name .* not valid Unicode"),
+            (lambda: keeper.record(1, {"\udcff": 1}), "metric name .* not valid Unicode"),
+            (lambda: keeper.pin(1, "\udcff"), "note .* not valid Unicode"),
+        ]:
+            with pytest.raises(ValueError, match=cause):
+                call()
+        keeper.save(2, state_at(2))
+    assert step_folders(run) == [2]
