@@ -132,7 +132,7 @@ def _switch(value: Any, setting: str) -> bool:
 
 
 def _step_name(value: Any, setting: str) -> str:
-    if not isinstance(value, str) or not re.fullmatch(r"([^{}/\x00]+_)?\{(:0[0-9]{1,2}d?)?\}", value):
+    if not isinstance(value, str) or not re.fullmatch(r"([^{}/\x00\ud800-\udfff]+_)?\{(:0[0-9]{1,2}d?)?\}", value):
         raise ValueError(f"{setting}={value!r} must be like '{{}}', '{{:08}}' or 'checkpoint_{{}}'.")
     return value
 

@@ -89,6 +89,7 @@ def test_too_many_metrics_and_bad_text_are_refused_where_they_are_given(run):
             (lambda: keeper.save(2, state_at(2), metrics={"\udcff": 1}), "metric name .* not valid Unicode"),
             (lambda: keeper.record(1, {"\udcff": 1}), "metric name .* not valid Unicode"),
             (lambda: keeper.pin(1, "\udcff"), "note .* not valid Unicode"),
+            (lambda: ck.Keeper(run, step_name="\udcff_{}"), "step_name=.* must be like"),
         ]:
             with pytest.raises(ValueError, match=cause):
                 call()
