@@ -12,8 +12,8 @@ from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.memory.preflight import Preflight, reading_demand
 from ckptkeeper.restoring.progress import progress_bar
 from ckptkeeper.run.opening import Located, read_folder, read_step
-from ckptkeeper.run.retention import Step
 from ckptkeeper.run.run import Run
+from ckptkeeper.run.step import Step
 from ckptkeeper.storage import join
 from ckptkeeper.threads import map_parallel
 
@@ -91,7 +91,7 @@ def _reads(checkpoint: Checkpoint, items: list[str]) -> list[_Read]:
         if checkpoint.items[item].kind == "json" and not checkpoint.checksummed:
             reads.append(_Read(None, 0, partial(checkpoint.read_json, item)))
         for _, leaf in checkpoint.arrays(item):
-            name, cells = label(item, leaf.path), list(grid.cells(grid.whole(leaf.shape), leaf.chunk))
+            name, cells = label(item, leaf.path), list(grid.cells(grid.whole(leaf.shape), leaf.chunk_shape))
             read = partial(checkpoint.read_chunk, item, leaf, buffer=buffer, take=lambda *_: None)
             reads += [_Read(name, leaf.nbytes // len(cells), partial(read, cell)) for cell in cells]
     reads += [_Read(None, size, partial(checkpoint.check_file, key)) for key, size in checkpoint.files(items)]

@@ -14,7 +14,7 @@ from ckptkeeper.config.settings import Settings
 from ckptkeeper.memory.preflight import Preflight, reading_demand
 from ckptkeeper.memory.projection import LARGEST_CHUNK, Demand, Projection
 from ckptkeeper.run.opening import Located, open_step
-from ckptkeeper.run.retention import Step
+from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Store, open_store
 from ckptkeeper.units import format_duration, format_size, parse_size
 

@@ -10,7 +10,7 @@ from ckptkeeper.cli.step_table import age, metric
 from ckptkeeper.cli.survey import state_of, step_json
 from ckptkeeper.format.contents import DEFAULT_ITEM, Item, Leaf
 from ckptkeeper.run.opening import Located, open_step
-from ckptkeeper.run.retention import Step
+from ckptkeeper.run.step import Step
 from ckptkeeper.units import format_size
 
 _Branch = list[tuple[tuple[str, ...], Leaf]]

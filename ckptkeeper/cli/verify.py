@@ -10,7 +10,7 @@ from ckptkeeper.cli.output import count
 from ckptkeeper.cli.status import Status, report_error
 from ckptkeeper.errors import CheckpointError, NoCheckpoint
 from ckptkeeper.run.opening import Located
-from ckptkeeper.run.retention import Step
+from ckptkeeper.run.step import Step
 from ckptkeeper.storage import join
 from ckptkeeper.units import format_size
 

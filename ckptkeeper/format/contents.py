@@ -31,7 +31,7 @@ class Leaf(msgspec.Struct, omit_defaults=True, gc=False):
     kind: LeafKind
     dtype: str = ""
     shape: Shape = ()
-    chunk: Shape = ()
+    chunk_shape: Shape = msgspec.field(default=(), name="chunk")
     """The shape of each chunk."""
     checksums: bytes = b""
     """Each chunk's checksum, in C order, so that a chunk in the wrong place is noticed."""
@@ -66,7 +66,7 @@ class Leaf(msgspec.Struct, omit_defaults=True, gc=False):
     @property
     def chunk_bytes(self) -> int:
         """The size of each chunk's file."""
-        return math.prod(self.chunk) * _itemsize(self.dtype) + TRAILER
+        return math.prod(self.chunk_shape) * _itemsize(self.dtype) + TRAILER
 
 
 @functools.cache

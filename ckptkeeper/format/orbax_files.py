@@ -112,7 +112,12 @@ def _tree_entry(leaf: Leaf) -> dict[str, Any]:
 
 def _array_entry(leaf: Leaf) -> dict[str, Any]:
     extra = {"random_key_impl": leaf.key_impl} if leaf.key_impl else None
-    return {"param_name": leaf.name, "write_shape": leaf.chunk, "chunk_shape": leaf.chunk, "ext_metadata": extra}
+    return {
+        "param_name": leaf.name,
+        "write_shape": leaf.chunk_shape,
+        "chunk_shape": leaf.chunk_shape,
+        "ext_metadata": extra,
+    }
 
 
 def _zarr(leaf: Leaf) -> bytes:
@@ -124,7 +129,7 @@ def _zarr(leaf: Leaf) -> bytes:
             "shape": leaf.shape,
             "data_type": leaf.dtype,
             "fill_value": zero,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": leaf.chunk}},
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": leaf.chunk_shape}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
             "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
         }

@@ -126,7 +126,7 @@ class OwnCheckpoint(Checkpoint):
     def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, take: Take) -> None:
         key, dtype = join(self.folder, chunk_key(item, leaf, cell)), chunks.dtype_named(leaf.dtype)
         size = leaf.chunk_bytes
-        start = TRAILER * grid.position(cell, leaf.shape, leaf.chunk)
+        start = TRAILER * grid.position(cell, leaf.shape, leaf.chunk_shape)
         expected = leaf.checksums[start : start + TRAILER]
         memory = buffer.take((size // mmap.PAGESIZE + 1) * mmap.PAGESIZE)  # the spare room shows up a longer file
 
@@ -138,9 +138,9 @@ class OwnCheckpoint(Checkpoint):
                 fault = "is missing"
             if fault:
                 raise DamagedCheckpoint(f"{self.store.path(key)} {fault}.")
-            return chunks.elements(file, leaf.chunk, dtype)
+            return chunks.elements(file, leaf.chunk_shape, dtype)
 
-        take(grid.region(cell, leaf.shape, leaf.chunk), reread_if_damaged(read))
+        take(grid.region(cell, leaf.shape, leaf.chunk_shape), reread_if_damaged(read))
 
     def files(self, items: Collection[str]) -> Iterator[tuple[str, int]]:
         for key, (size, _) in self._files.items():
@@ -186,7 +186,7 @@ def _is_consistent(leaf: Leaf) -> bool:
     return (
         leaf.dtype in chunks.DTYPES
         and len(leaf.keys) == len(leaf.path)
-        and len(leaf.chunk) == len(leaf.shape)
-        and all(step > 0 for step in leaf.chunk)
-        and len(leaf.checksums) == TRAILER * grid.count(leaf.shape, leaf.chunk)
+        and len(leaf.chunk_shape) == len(leaf.shape)
+        and all(step > 0 for step in leaf.chunk_shape)
+        and len(leaf.checksums) == TRAILER * grid.count(leaf.shape, leaf.chunk_shape)
     )

@@ -90,7 +90,7 @@ def check_arrays(checkpoint: Checkpoint, plans: list[ArrayPlan], files: list[str
     tasks = [functools.partial(checkpoint.check_file, key) for key in files]
     for plan in plans:
         areas = _areas(plan).values() if plan.sharding else [grid.whole(plan.leaf.shape)]
-        cells = {cell for area in areas for cell in grid.cells(area, plan.leaf.chunk)}
+        cells = {cell for area in areas for cell in grid.cells(area, plan.leaf.chunk_shape)}
         tasks += [functools.partial(reader.read, plan, cell, []) for cell in cells]
     map_parallel(lambda task: task(), tasks, projection.threads)
 
@@ -203,7 +203,7 @@ def _shards_by_cell(plan: ArrayPlan, shards: _Shards) -> dict[grid.Shape, _Shard
     """For each chunk that is needed, the shards that it overlaps."""
     overlapping: dict[grid.Shape, _Shards] = {}
     for area, block in shards:
-        for cell in grid.cells(area, plan.leaf.chunk):
+        for cell in grid.cells(area, plan.leaf.chunk_shape):
             overlapping.setdefault(cell, []).append((area, block))
     return overlapping
 

@@ -73,7 +73,7 @@ def _expected_files(store: Store, folder: str, record: Record) -> Iterator[tuple
     for name, item in contents.items.items():
         arrays = [leaf for leaf in item.leaves if leaf.is_array and name not in record.dropped_items]
         for leaf in arrays:
-            for cell in grid.cells(grid.whole(leaf.shape), leaf.chunk):
+            for cell in grid.cells(grid.whole(leaf.shape), leaf.chunk_shape):
                 yield chunk_key(name, leaf, cell), leaf.chunk_bytes
 
 

@@ -17,8 +17,9 @@ from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
 from ckptkeeper.run import layout
 from ckptkeeper.run.documents import read_record, require_record
 from ckptkeeper.run.folders import written_by_us
-from ckptkeeper.run.retention import Step, rank
+from ckptkeeper.run.retention import rank
 from ckptkeeper.run.run import Run, describe_steps
+from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Store, join
 
 if TYPE_CHECKING:

@@ -53,7 +53,7 @@ def assemble(
     """Returns the step's metadata, from its `items` and the processes' `parts`. Changes neither."""
     arrays = [(name, leaf) for name, item in items.items() for leaf in item.leaves if leaf.is_array]
     shared: dict[str, dict[str, int]] = {}
-    writes = [bytearray(grid.count(leaf.shape, leaf.chunk)) for _, leaf in arrays]
+    writes = [bytearray(grid.count(leaf.shape, leaf.chunk_shape)) for _, leaf in arrays]
     checksums = [np.zeros(len(counts), "<u4") for counts in writes]
     levels = [FINITE] * len(arrays)
     for part in parts:

@@ -64,7 +64,7 @@ class Chunk(msgspec.Struct, eq=False, gc=False):
         return chunk_key(self.item, self.leaf, self.cell)
 
     def elements(self, file: np.ndarray) -> np.ndarray:
-        return chunks.elements(file, self.leaf.chunk, chunks.dtype_named(self.leaf.dtype))
+        return chunks.elements(file, self.leaf.chunk_shape, chunks.dtype_named(self.leaf.dtype))
 
     def use_copy(self, copy: jax.Array) -> None:
         """From now on reads the chunk from a copy on its device."""
@@ -97,7 +97,7 @@ def cut_arrays(arrays: list[Array], chunk_bytes: int, process: int, processes: i
 
     The replicas of a shard take turns by the chunk's position, so the processes need not talk to share out the work.
     """
-    leaves = [replace(array.leaf, chunk=choose_chunk(array, chunk_bytes, processes)) for array in arrays]
+    leaves = [replace(array.leaf, chunk_shape=choose_chunk(array, chunk_bytes, processes)) for array in arrays]
     own: list[Chunk] = []
     with jax.transfer_guard("allow"):
         for index, (array, leaf) in enumerate(zip(arrays, leaves, strict=True)):
@@ -105,7 +105,7 @@ def cut_arrays(arrays: list[Array], chunk_bytes: int, process: int, processes: i
                 continue
             size, sources = leaf.chunk_bytes, _sources(array)
             is_on_accelerator = array.sharding is not None and not devices.in_host_memory(array.sharding)
-            for position, cell, parts in _layout(array.sharding, leaf.shape, leaf.chunk):
+            for position, cell, parts in _layout(array.sharding, leaf.shape, leaf.chunk_shape):
                 turn = index + position
                 holders = [part.replicas[turn % len(part.replicas)] for part in parts]
                 is_ours = holders[0] in sources if array.is_global else turn % processes == process

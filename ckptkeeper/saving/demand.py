@@ -16,7 +16,7 @@ from ckptkeeper.saving.flattening import FlatState
 def demand_of(state: FlatState, processes: int, tracked_bytes: int = 0) -> Demand:
     # Between processes a chunk cannot straddle shards, so a shard of nearly prime length is one large chunk.
     spread = (array for array in state.arrays if array.is_global)
-    finest = (replace(array.leaf, chunk=choose_chunk(array, SMALLEST_CHUNK, processes)) for array in spread)
+    finest = (replace(array.leaf, chunk_shape=choose_chunk(array, SMALLEST_CHUNK, processes)) for array in spread)
     forced = max((leaf.chunk_bytes for leaf in finest), default=0)
     total = state.nbytes + sum(map(len, state.files.values()))
     return Demand(

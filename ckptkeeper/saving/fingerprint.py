@@ -35,7 +35,7 @@ def fingerprints(
 
     def of_chunk(chunk: Chunk) -> bytes:
         leaf, parts = chunk.leaf, [(piece.place, found[id(piece)]) for piece in chunk.pieces]
-        return _hash(repr((leaf.dtype, leaf.shape, leaf.chunk, chunk.position, parts)).encode(), key)
+        return _hash(repr((leaf.dtype, leaf.shape, leaf.chunk_shape, chunk.position, parts)).encode(), key)
 
     return [of_chunk(chunk) for chunk in own]
 

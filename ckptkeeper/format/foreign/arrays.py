@@ -73,16 +73,16 @@ class Arrays:
         layout = read_layout(metadata.read(), self._zarr3) if metadata else None
         if layout:
             self._layouts[leaf.name] = layout
-            return structs.replace(leaf, dtype=layout.dtype, shape=layout.shape, chunk=layout.chunk)
+            return structs.replace(leaf, dtype=layout.dtype, shape=layout.shape, chunk_shape=layout.chunk_shape)
         array = self._open(leaf)
         chunk = tuple(max(1, length) for length in array.chunk_layout.read_chunk.shape or ())
-        return structs.replace(leaf, dtype=array.dtype.name, shape=tuple(array.shape), chunk=chunk)
+        return structs.replace(leaf, dtype=array.dtype.name, shape=tuple(array.shape), chunk_shape=chunk)
 
     def is_streamed(self, leaf: Leaf) -> bool:
         return leaf.name in self._layouts
 
     def read_chunk(self, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, take: Take) -> None:
-        area, layout = grid.region(cell, leaf.shape, leaf.chunk), self._layouts.get(leaf.name)
+        area, layout = grid.region(cell, leaf.shape, leaf.chunk_shape), self._layouts.get(leaf.name)
         if layout is None:
             take(area, self._read_area(leaf, area))
             return
@@ -103,7 +103,7 @@ class Arrays:
                 least_sizes[value.key] = max(value.end, least_sizes.get(value.key, 0))
         if self._index is None and self._stores_fill:
             for leaf in filter(self.is_streamed, leaves):
-                cells = grid.cells(grid.whole(leaf.shape), leaf.chunk)
+                cells = grid.cells(grid.whole(leaf.shape), leaf.chunk_shape)
                 least_sizes |= {join(self._folder, leaf.name, self._layouts[leaf.name].key(cell)): 1 for cell in cells}
 
         def check(key: str) -> None:

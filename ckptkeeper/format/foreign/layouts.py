@@ -18,7 +18,7 @@ _Chunk = tuple[Annotated[int, msgspec.Meta(ge=1)], ...]
 class Layout(NamedTuple):
     dtype: str
     shape: grid.Shape
-    chunk: grid.Shape
+    chunk_shape: grid.Shape
     compressed: bool
     chunks_in_shard: grid.Shape | None = None
     """In zarr v3, a file holds a grid of chunks, and then their index."""
@@ -79,7 +79,7 @@ def read_layout(metadata: bytes, is_v3: bool) -> Layout | None:
         layout = (_v3_layout if is_v3 else _v2_layout)(metadata)
     except (msgspec.MsgspecError, ValueError, KeyError, RecursionError):
         return None
-    return layout if layout and layout.dtype in _DTYPES and len(layout.chunk) == len(layout.shape) else None
+    return layout if layout and layout.dtype in _DTYPES and len(layout.chunk_shape) == len(layout.shape) else None
 
 
 def _v2_layout(metadata: bytes) -> Layout | None:

@@ -73,7 +73,7 @@ def chunk_in(value: Stream, layout: Layout, cell: grid.Shape) -> Stream | None:
 
 def pieces(layout: Layout) -> Iterator[grid.Region]:
     """The parts of a chunk, in the order of their bytes."""
-    return grid.slabs(layout.chunk, PIECE // chunks.dtype_named(layout.dtype).itemsize)
+    return grid.slabs(layout.chunk_shape, PIECE // chunks.dtype_named(layout.dtype).itemsize)
 
 
 def decode(chunk: Stream, layout: Layout, buffer: chunks.ThreadBuffer) -> Iterator[tuple[grid.Region, np.ndarray]]:
