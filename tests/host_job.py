@@ -15,6 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import ckptkeeper as ck
 from ckptkeeper.format.reading import OwnCheckpoint
+from ckptkeeper.memory.limits import Limit
+from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.storage.local import LocalStore
 
 SHAPES = {"sharded": (8, 2**17), "replicated": (8, 2**19), "half": (4, 6)}
@@ -96,7 +98,7 @@ def saves(run):
 
         say(differing=error_of(lambda: keeper.save(4, state | {"step": process})))
         say(exists=error_of(lambda: keeper.save(3, state)))
-        undo = on_last_process(LocalStore, "space", lambda space, store: space(store)._replace(bytes=1))
+        undo = on_last_process(Preflight, "limits", lambda *_: [Limit("a full host", 2**30, 2**30, remedy="")])
         say(refused=error_of(lambda: keeper.save(4, state)))
         undo()
 

@@ -72,6 +72,7 @@ class Preemption:
             self._jax_catches_sigterm = self._schedule.requests.follow_jax(step)
         if not self._poll_ticks:
             self._start_listening()
+        self._listener.run_pending_handlers()
         self._poll_ticks.append(next(_this_thread.ticks))
         self._polled_step = step
 

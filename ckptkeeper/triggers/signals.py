@@ -39,6 +39,10 @@ class SignalListener:
             signal.signal(number, self._on_signal)
         return True
 
+    def run_pending_handlers(self) -> None:
+        """Python may put off the handler of a signal that another thread took, until this one next releases the GIL."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [])  # changes nothing, but checks for signals
+
     def mark_handled(self) -> None:
         """Notes that the program has been told to stop, so that closing a Keeper does not send the signal again."""
         for listener in (self, *_listeners):

@@ -50,7 +50,7 @@ def test_every_byte_is_written_once_and_the_work_is_shared(four_hosts):
 def test_a_refusal_or_a_failure_on_one_host_is_raised_on_all_and_commits_nothing(four_hosts):
     _, said = four_hosts
     for host in said:
-        assert host["refused"].startswith("InsufficientDisk") and host["exists"].startswith("StepExists")
+        assert host["refused"].startswith("InsufficientMemory") and host["exists"].startswith("StepExists")
         assert host["failed"].startswith("StorageError") and "this host's mount has gone" in host["failed"]
         assert "Processes 0 and 1 differ in 'step'" in host["differing"]
     assert "On process 3" in said[0]["refused"]

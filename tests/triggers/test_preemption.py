@@ -129,6 +129,8 @@ def test_a_signal_to_the_whole_job_still_lands_the_save_and_leaves_no_worker(run
         children = [psutil.Process(int(pid)) for pid in trainer.stdout.readline().split()]
         assert len(children) == 2, trainer.stderr.read()
         trainer.send_signal(signal.SIGSTOP)  # so that it hears of its own signal and of its workers' fate together
+        # Otherwise a thread can take SIGTERM and stop before its handler, which then runs after the script's last call.
+        os.waitpid(trainer.pid, os.WUNTRACED)
         os.killpg(trainer.pid, signal.SIGTERM)
         while workers == "plain" and any(child.status() != psutil.STATUS_ZOMBIE for child in children):
             time.sleep(0.01)
