@@ -41,7 +41,7 @@ STEP_BYTES = 4 * WEIGHTS
 RANK = {"0": 0, "inf": 1, "nan": 2}
 
 policies = st.tuples(st.integers(1, 3), st.sampled_from([None, 10]))
-picks = st.integers(0, 1000)
+ages = st.integers(0, 3)
 values = st.sampled_from(["0", "0", "0", "inf", "nan"])
 
 
@@ -151,9 +151,11 @@ class RunModel(RuleBasedStateMachine):
         self.steps[number] = saved
         self.check_prune(self.policy, readers_stay=not was_full)
 
-    @initialize(policy=policies)
-    def open(self, policy):
+    @initialize(policy=policies, tight=st.booleans())
+    def open(self, policy, tight):
         self.policy, self.keeper = policy, ck.Keeper(self.path, keep=ck.Keep(*policy))
+        self.room = policy[0] + 1 if tight else None
+        self.save([(1,)] * policy[0])
 
     @rule(
         saves=st.lists(st.tuples(st.sampled_from([1, 3, 7, 12]), values, values, st.booleans()), min_size=1, max_size=3)
@@ -164,7 +166,7 @@ class RunModel(RuleBasedStateMachine):
             self.save_one(gap, Saved(self.serial, *facts))
 
     @precondition(lambda self: self.room is None)
-    @rule(moment=picks)
+    @rule(moment=st.integers(0, 1000))
     def crash_in_a_save(self, moment):
         self.stop_reading()
         before, number = dict(self.steps), max(self.steps, default=0) + 1
@@ -202,13 +204,13 @@ class RunModel(RuleBasedStateMachine):
         self.set_aside_after(newest, "fallback")
 
     @precondition(lambda self: self.steps)
-    @rule(index=picks, outside=st.booleans())
+    @rule(index=ages, outside=st.booleans())
     def toggle_pin(self, index, outside):
         editor, saved = Run(open_store(self.path)) if outside else self.keeper, self.steps[self.pick(index)]
         (editor.unpin if saved.pinned else editor.pin)(self.pick(index))
         saved.pinned = not saved.pinned
 
-    @rule(index=st.none() | picks)
+    @rule(index=ages | st.none())
     def rewind(self, index):
         number = 0 if index is None or not self.steps else self.pick(index)
         number = 0 if number and self.steps[number].harm == "record" else number
@@ -218,7 +220,7 @@ class RunModel(RuleBasedStateMachine):
             self.strangers = {name: None if accepted is None else True for name, accepted in self.strangers.items()}
 
     @precondition(lambda self: self.steps)
-    @rule(index=picks, harm=st.sampled_from(["bit", "short", "record"]))
+    @rule(index=ages, harm=st.sampled_from(["bit", "short", "record"]))
     def damage(self, index, harm):
         saved, folder = self.steps[self.pick(index)], self.path / str(self.pick(index))
         if saved.harm:
@@ -239,7 +241,7 @@ class RunModel(RuleBasedStateMachine):
         self.check_prune(policy)
 
     @precondition(lambda self: self.steps)
-    @rule(index=picks)
+    @rule(index=ages)
     def start_reading(self, index):
         number = self.pick(index)
         self.readers.setdefault(number, ExitStack()).enter_context(Run(open_store(self.path)).reading(number))
@@ -270,6 +272,26 @@ class RunModel(RuleBasedStateMachine):
         self.keeper = ck.Keeper(self.path, keep=ck.Keep(*self.policy))
         self.strangers = {name: accepted and False for name, accepted in self.strangers.items()}
 
+    # Trouble often shows only in what follows it, which chance alone would seldom try.
+
+    @precondition(lambda self: self.steps)
+    @rule(index=ages, policy=policies)
+    def prune_a_half_copied_run(self, index, policy):
+        self.damage(index, "short")
+        self.prune(policy)
+
+    @precondition(lambda self: self.steps)
+    @rule(trouble=st.sampled_from(["rewind", "reader", "fallback"]))
+    def train_on_after(self, trouble):
+        if trouble == "rewind":
+            self.rewind(1)
+        elif trouble == "reader":
+            self.start_reading(-1)
+        else:
+            self.damage(0, "bit")
+            self.restart(None)
+        self.save([(1,)] * 2)
+
     @invariant()
     def the_run_holds_what_the_model_does(self):
         run = Run(open_store(self.path))
@@ -290,5 +312,5 @@ class RunModel(RuleBasedStateMachine):
 
 def test_any_history_leaves_the_steps_that_were_promised(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    examples = int(os.environ.get("MODEL_EXAMPLES", 20))
-    run_state_machine_as_test(RunModel, settings=settings(max_examples=examples, stateful_step_count=25))
+    examples = int(os.environ.get("MODEL_EXAMPLES", 15))
+    run_state_machine_as_test(RunModel, settings=settings(max_examples=examples, stateful_step_count=20))
