@@ -114,16 +114,19 @@ class RunModel(RuleBasedStateMachine):
             wanted.update([n for n in turned if RANK[self.steps[n].weights] == best][-1:])
         return wanted
 
+    def may_stay(self, number):
+        """A half-copied step may stay, and so may one from before any leaf turned."""
+        whole = [saved for _, saved in sorted(self.steps.items()) if saved.harm not in ("record", "short")]
+        saved = self.steps[number]
+        return saved.harm == "short" or any(whole[-1].has_turned(saved, leaf) for leaf in ("weights", "statistic"))
+
     def check_prune(self, policy, *, readers_stay=True):
         """Compares the steps on disk with the promise, and forgets those that have gone."""
         found, wanted = set(step_folders(self.path)), self.must_stay(policy)
         being_read = self.readers.keys() & self.steps.keys()
         assert wanted | (being_read if readers_stay else set()) <= found <= self.steps.keys()
-        extra = [n for n in found - wanted - being_read if self.steps[n].harm != "short"]
-        whole = [saved for _, saved in sorted(self.steps.items()) if saved.harm not in ("record", "short")]
-        for number in extra:  # only the way back from a divergence, which takes at most two steps
-            assert any(whole[-1].has_turned(self.steps[number], leaf) for leaf in ("weights", "statistic"))
-        assert len(extra) <= 2
+        extra = found - wanted - being_read
+        assert all(map(self.may_stay, extra)) and sum(self.steps[n].harm != "short" for n in extra) <= 2
         self.steps = {number: saved for number, saved in self.steps.items() if number in found}
 
     def save_one(self, gap, saved):
@@ -136,7 +139,8 @@ class RunModel(RuleBasedStateMachine):
             self.keeper.wait()
             self.check_prune(self.policy)
             sound = [one for one in replaced if one[1].harm != "record"]
-            assert len(self.steps) + len(self.aside) - len(sound) >= self.room
+            spared = [n for n in self.steps.keys() - self.must_stay(self.policy) if not self.may_stay(n)]
+            assert len(self.steps) + len(self.aside) - len(sound) - len(spared) >= self.room
             return
         self.keeper.wait()
         if was_full:
