@@ -30,7 +30,7 @@ _MSGPACK_MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}
 
 def step_name_in_use(run: Run) -> str:
     """Returns the template that continues the names of the run's steps."""
-    steps = run.listing().steps
+    steps = run.listing(fresh=False).steps
     named = [step for step in steps if step.owned] or steps
     if not named:
         return "{}"

@@ -12,6 +12,7 @@ from support import assert_same, save_steps, state_at, step_folders
 from terminal import cli
 
 import ckptkeeper as ck
+from ckptkeeper.storage.local import LocalStore
 
 
 def export(path, step):
@@ -183,3 +184,11 @@ def test_a_renamed_copy_of_a_step_is_not_an_empty_run(run, tmp_path):
     shutil.copytree(tmp_path / "other" / "5", run / "backup_5")
     with pytest.raises(ck.CheckpointError, match="backup_5"):
         resumed_step(run)
+
+
+def test_opening_a_run_reads_each_record_once_before_and_once_after_it_takes_the_lock(run, monkeypatch):
+    save_steps(run, [1, 2])
+    reads, read = [], LocalStore.read
+    monkeypatch.setattr(LocalStore, "read", lambda store, key, *rest: reads.append(key) or read(store, key, *rest))
+    ck.Keeper(run).close()
+    assert reads.count("1/ckptkeeper-step.json") == 2
