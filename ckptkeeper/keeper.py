@@ -127,8 +127,10 @@ class Keeper:
             cluster.agree("shared", lambda: self._require_shared(lock))
             self._budgeter = Budgeter(self._preflight, self._writer, cluster.processes, settings)
             self._cleanups.append(self._budgeter.preparer.close)
-            self._saver = Saver(store, self._writer, cluster, self._budgeter, self._tracker, settings, self._after_save)
             history, save_soon = self._writer and self._run.memory, self._schedule.save_soon
+            self._saver = Saver(
+                store, self._writer, cluster, self._budgeter, self._tracker, settings, self._after_save, save_soon
+            )
             self._monitor = Monitor(self._preflight, history, save_soon, lambda: self._saver.holds_memory)
             self._cleanups.append(self._monitor.stop)
             self._resumer = Resumer(store, self._writer, cluster, self._preflight)
@@ -316,7 +318,7 @@ class Keeper:
         step = resumed or 0
         self._budgeter.untrained = {0, step}
         self._schedule.saved(step)
-        self._cluster.agree("preflight", lambda: self._saver.expect(state))
+        self._cluster.agree("preflight", lambda: self._saver.expect(state, resumed))
         return state, step
 
     def restore(

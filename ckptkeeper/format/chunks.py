@@ -55,6 +55,11 @@ def seal(file: np.ndarray) -> int:
     return checksum
 
 
+def room_to_read(size: int) -> int:
+    """How large a buffer to read a chunk's file into. The spare room shows up a file that is too long."""
+    return (size // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+
+
 def fault(file: np.ndarray, size: int, expected: bytes) -> str | None:
     """Returns what is wrong with a chunk file that should have `size` bytes and the checksum `expected`, or None."""
     if len(file) != size:

@@ -1,7 +1,6 @@
 """Reading a step that ckptkeeper wrote, with every byte checked."""
 
 import json
-import mmap
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -128,7 +127,7 @@ class OwnCheckpoint(Checkpoint):
         size = leaf.chunk_bytes
         start = TRAILER * grid.position(cell, leaf.shape, leaf.chunk_shape)
         expected = leaf.checksums[start : start + TRAILER]
-        memory = buffer.take((size // mmap.PAGESIZE + 1) * mmap.PAGESIZE)  # the spare room shows up a longer file
+        memory = buffer.take(chunks.room_to_read(size))
 
         def read() -> np.ndarray:
             try:

@@ -79,7 +79,9 @@ def _examine(store: Store, folder: str, run_id: str | None, shadow_tokens: Colle
             return Folder()
         owned = (record.run_id, record.folder) == (run_id, folder)
         undeleted = [e.name for e in entries if e.name in record.dropped_items and e.is_folder and not e.is_link]
-        return Folder(_from_record(record, folder, owned, pinned), undeleted_items=tuple(undeleted) if owned else ())
+        return Folder(
+            _from_record(store, record, folder, owned, pinned), undeleted_items=tuple(undeleted) if owned else ()
+        )
     if ours:
         damage = damage or f"{store.path(join(folder, RECORD))} is missing."
         return Folder(Step(number_of(folder), folder, owned=False, pinned=pinned, damage=damage))
@@ -106,7 +108,10 @@ def _is_orbax_step(store: Store, folder: str, entries: list[Entry]) -> bool:
     return any(store.exists(join(item, file)) for file in TREE_FILES for item in items)
 
 
-def _from_record(record: Record, folder: str, owned: bool, pinned: bool) -> Step:
+def _from_record(store: Store, record: Record, folder: str, owned: bool, pinned: bool) -> Step:
+    # A copy of a run may have broken its hard links, so only the disk can say what is shared.
+    files = {item: store.walk(join(folder, item)) for item in record.shared.keys() & record.items.keys()}
+    shared = {item: {str(file.identity): file.size for file in files[item] if file.identity} for item in files}
     return Step(
         number_of(folder),
         folder,
@@ -118,8 +123,8 @@ def _from_record(record: Record, folder: str, owned: bool, pinned: bool) -> Step
         metrics=record.metrics,
         nan_leaves=record.nan_leaves,
         nonfinite=record.nonfinite,
-        items=record.items,
-        shared=record.shared,
+        items=record.items | {item: sum(file.size for file in files[item]) for item in files},
+        shared=shared,
     )
 
 

@@ -53,6 +53,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     nonfinite: dict[str, tuple[int, int]] | None = None
     """By name, the level (`INFINITE` or `NAN`) and the bytes of leaves that are not finite. Early records lack it."""
     shared: dict[str, dict[str, int]] = {}
+    """Its keys are the items whose files may be hard links. Its values are not used: the disk says what is shared."""
     dropped_items: list[ItemName] = []
 
 

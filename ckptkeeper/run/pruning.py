@@ -141,7 +141,7 @@ def _thin(store: Store, verdict: Verdict, fence: Callable[[], None]) -> list[Lef
         return replace(
             record,
             items={item: size for item, size in record.items.items() if item not in dropped},
-            shared={item: arrays for item, arrays in record.shared.items() if item not in dropped},
+            shared={item: {} for item in record.shared if item not in dropped},
             dropped_items=[*record.dropped_items, *dropped],
         )
 

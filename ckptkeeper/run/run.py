@@ -82,7 +82,7 @@ class Run:
 
     def unshared_bytes(self, folders: Iterable[str]) -> int:
         """Returns what deleting the folders would free. A hard-linked file lives on in another step."""
-        return sum(file.size for folder in folders for file in self.store.walk(folder) if file.identity is None)
+        return sum(file.size for folder in folders for file in self.store.walk(folder) if file.links == 1)
 
     def pin_note(self, step: Step) -> str:
         with suppress(FileNotFoundError):

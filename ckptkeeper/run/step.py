@@ -24,7 +24,7 @@ class Step(msgspec.Struct, frozen=True, gc=False):
     items: dict[str, int] = {}
     """Bytes by item."""
     shared: dict[str, dict[str, int]] = {}
-    """By item, the arrays that other steps may link to, and their bytes."""
+    """By item, the identity and the size of each file that other steps may link to."""
 
     @property
     def size(self) -> int:
@@ -41,22 +41,22 @@ def total_bytes(steps: Iterable[Step]) -> int:
 
 
 class Usage:
-    """A running total of bytes. A hard-linked array counts once, until the last step that has it is removed."""
+    """A running total of bytes. A hard-linked file counts once, until the last step that has it is removed."""
 
     def __init__(self, steps: Iterable[Step]) -> None:
         self.total = 0
         self._holders: Counter[str] = Counter()
         for step in steps:
             self.total += step.size
-            for arrays in step.shared.values():
-                self.total -= self._held_bytes(arrays)
-                self._holders.update(arrays.keys())
+            for files in step.shared.values():
+                self.total -= self._held_bytes(files)
+                self._holders.update(files.keys())
 
     def remove(self, step: Step, items: Iterable[str]) -> None:
         for item in items:
-            arrays = step.shared.get(item, {})
-            self._holders.subtract(arrays.keys())
-            self.total -= step.items[item] - self._held_bytes(arrays)
+            files = step.shared.get(item, {})
+            self._holders.subtract(files.keys())
+            self.total -= step.items[item] - self._held_bytes(files)
 
-    def _held_bytes(self, arrays: dict[str, int]) -> int:
-        return sum(size for array, size in arrays.items() if self._holders[array])
+    def _held_bytes(self, files: dict[str, int]) -> int:
+        return sum(size for file, size in files.items() if self._holders[file])

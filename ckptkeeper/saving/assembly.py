@@ -24,7 +24,7 @@ class Part(msgspec.Struct, array_like=True):
     chunks: bytes
     """From `pack`."""
     files: dict[str, tuple[int, int]]
-    shared: list[tuple[int, str, int]]
+    linkable_items: list[str]
 
 
 def pack(own: list[Chunk]) -> bytes:
@@ -39,7 +39,7 @@ class Assembled(NamedTuple):
     item_bytes: dict[str, int]
     nan_leaves: int
     nonfinite: dict[str, tuple[int, int]]
-    shared: dict[str, dict[str, int]]
+    linkable_items: list[str]
 
 
 def assemble(
@@ -52,7 +52,6 @@ def assemble(
 ) -> Assembled:
     """Returns the step's metadata, from its `items` and the processes' `parts`. Changes neither."""
     arrays = [(name, leaf) for name, item in items.items() for leaf in item.leaves if leaf.is_array]
-    shared: dict[str, dict[str, int]] = {}
     writes = [bytearray(grid.count(leaf.shape, leaf.chunk_shape)) for _, leaf in arrays]
     checksums = [np.zeros(len(counts), "<u4") for counts in writes]
     levels = [FINITE] * len(arrays)
@@ -61,8 +60,6 @@ def assemble(
             checksums[array][position] = checksum
             levels[array] = max(levels[array], level)
             writes[array][position] += 1
-        for array, identity, size in part.shared:
-            shared.setdefault(arrays[array][0], {})[identity] = size
     if any(counts.count(1) != len(counts) for counts in writes):
         raise AssertionError("The processes did not write each chunk exactly once.")
     nonfinite = {
@@ -85,4 +82,5 @@ def assemble(
             sizes[item] += size
     for (item, leaf), counts in zip(arrays, writes, strict=True):
         sizes[item] += len(counts) * leaf.chunk_bytes
-    return Assembled(files, crc32c(files[CONTENTS]), sizes, levels.count(NAN), dict(largest), shared)
+    linkable = sorted({item for part in parts for item in part.linkable_items})
+    return Assembled(files, crc32c(files[CONTENTS]), sizes, levels.count(NAN), dict(largest), linkable)

@@ -8,8 +8,6 @@ import time
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-import jax
-
 from ckptkeeper.arrays import devices, fetching
 from ckptkeeper.config.settings import Settings
 from ckptkeeper.errors import InsufficientDisk, InsufficientMemory
@@ -17,10 +15,9 @@ from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.memory.projection import Demand, Projection
 from ckptkeeper.run.writer import Writer
 from ckptkeeper.saving import staging
-from ckptkeeper.saving.cutting import Chunk, cut_state
+from ckptkeeper.saving.cutting import Chunk
 from ckptkeeper.saving.demand import demand_of, make_disk_room
 from ckptkeeper.saving.flattening import FlatState
-from ckptkeeper.saving.links import Links
 from ckptkeeper.saving.placement import SMALL_CHUNK, Room, device_room, place
 from ckptkeeper.saving.plan import Budget, copy_batches
 from ckptkeeper.saving.write import Written
@@ -80,15 +77,9 @@ class Budgeter:
         self._written_bytes_per_second = written.bytes_per_second
         self._prepare_for(projection.demand, written.chunks)
 
-    def warm_up(self, state: FlatState, process: int, links: Links | None) -> None:
+    def warm_up(self, state: FlatState, own: Sequence[Chunk]) -> None:
         """Starts the self-tests and compilations for saves of such a state. They hold none of its arrays."""
         accelerators = _accelerators(state)
-        if not accelerators or any(isinstance(array.value, jax.ShapeDtypeStruct) for array in state.arrays):
-            return
-        demand = self._demand(state)
-        _, own = cut_state(state, self._preflight.save(demand).chunk_bytes, process, self._processes)
-        if links:
-            links.warm_up(own)
         # No train step has run, so this room is the most that a save could get.
         rooms = {one: device_room(devices.memory_stats(one), self._device_budget) for one in accelerators}
         places = place([(chunk.size, chunk.device) for chunk in own], Room(0, rooms, math.inf, sys.maxsize))
@@ -96,7 +87,7 @@ class Budgeter:
             batch.prepare()
         try_start(lambda: [fetching.fetcher_for(one) for one in accelerators])
         self._last_save_at = time.monotonic()
-        self._prepare_for(demand, own)
+        self._prepare_for(self._demand(state), own)
 
     def _room(self, projection: Projection, accelerators: Sequence[devices.Device]) -> Room:
         host = staging.without_padding(projection.staged_bytes)

@@ -46,6 +46,6 @@ def commit(writer: Writer, draft: Draft, own: Share, parts: list[Part], descript
         metrics=description.metrics,
         nan_leaves=step.nan_leaves,
         nonfinite=step.nonfinite,
-        shared=step.shared,
+        shared={item: {} for item in step.linkable_items},
     )
     writer.commit(draft, step.files, record, own.unsynced)

@@ -56,5 +56,5 @@ def write_items(
     with capture(plan(state, folder, budget, job, process, processes, links), job, allocate) as captured:
         written = write(captured, store, folder, job)
     own = [*written.linked, *written.chunks]
-    part = Part(pack(own), files, links.shared(folder) if links else [])
+    part = Part(pack(own), files, links.written(folder) if links else [])
     return Share(part, [join(folder, key) for key in (*files, *(chunk.key for chunk in own))], written)

@@ -21,14 +21,17 @@ from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.memory.processes import own_memory
 from ckptkeeper.memory.projection import LARGEST_CHUNK, Projection
 from ckptkeeper.run.metrics import check_metrics, flatten_metrics
+from ckptkeeper.run.opening import open_step
+from ckptkeeper.run.run import Run
 from ckptkeeper.run.writer import Draft, Writer
 from ckptkeeper.saving import uniformity
 from ckptkeeper.saving.assembly import Part
 from ckptkeeper.saving.budgeting import Budgeter
 from ckptkeeper.saving.commit import Description, OrbaxMetadata, commit
+from ckptkeeper.saving.cutting import cut_state
 from ckptkeeper.saving.flattening import FlatState
 from ckptkeeper.saving.job import Job
-from ckptkeeper.saving.links import Links
+from ckptkeeper.saving.links import LinkAdvice, Links
 from ckptkeeper.saving.pipeline import Share, write_items
 from ckptkeeper.saving.reports import SaveHandle, SaveReport
 from ckptkeeper.storage import Store
@@ -45,6 +48,7 @@ class _Request(NamedTuple):
     tracked: TrackedState | None
     projection: Projection
     memory_before: int
+    is_urgent: bool
 
 
 class Saver:
@@ -59,10 +63,12 @@ class Saver:
         tracker: Tracker,
         settings: Settings,
         after_save: Callable[[SaveReport, Mapping[str, Item]], None],
+        save_soon: Callable[[], None],
     ) -> None:
         self._store, self._writer, self._cluster, self._budgeter = store, writer, cluster, budgeter
-        self._tracker, self._after_save = tracker, after_save
+        self._tracker, self._after_save, self._save_soon = tracker, after_save, save_soon
         self._links = Links(store) if settings.link_unchanged else None
+        self._link_advice = None if settings.link_unchanged or not cluster.is_primary else LinkAdvice(store)
         self._job: Job | None = None
         self._skipped_metrics: set[str] = set()
         self.handle: SaveHandle | None = None
@@ -97,11 +103,24 @@ class Saver:
             self.wait_for_commit()
         return handle
 
-    def expect(self, state: Any) -> None:
-        """Raises if a save of such a state would be refused. Starts what that save would otherwise wait for."""
+    def expect(self, state: Any, resumed: int | None) -> None:
+        """Raises if a save of the state that `resume` returns would be refused, and gets ready for that save."""
         flat = FlatState(state, abstract=True)
-        self._budgeter.project(flat).check()
-        self._budgeter.warm_up(flat, self._cluster.process, self._links)
+        projection = self._budgeter.project(flat)
+        projection.check()
+        is_real = not any(isinstance(array.value, jax.ShapeDtypeStruct) for array in flat.arrays)
+        if not (is_real and (self._links or flat.uses_accelerator())):
+            return
+        chunk_bytes = min(LARGEST_CHUNK, projection.chunk_bytes)
+        _, own = cut_state(flat, chunk_bytes, self._cluster.process, self._cluster.processes)
+        self._budgeter.warm_up(flat, own)
+        if self._links:
+            self._links.warm_up(own)
+        if self._links and resumed is not None:
+            step = Run(self._store).find(resumed)
+            if step.owned and step.shared and step.nonfinite is not None:
+                stored = open_step(self._store, step.folder).items
+                self._links.resumed(own, stored, step.folder, projection.threads)
 
     def wait_for_commit(self) -> None:
         """Raises the error of a save that failed, once."""
@@ -144,7 +163,7 @@ class Saver:
             projection.check()
         for_orbax = OrbaxMetadata(*json.loads(json.dumps(for_orbax)))  # a copy: the caller may change its own
         read_metrics = cache(job.ask_caller(lambda: self.numbers(metrics)))
-        return _Request(flat, for_orbax, read_metrics, tracked, projection, memory_before)
+        return _Request(flat, for_orbax, read_metrics, tracked, projection, memory_before, urgent)
 
     def _begin(self, step: int, offers: list[Any]) -> tuple[Draft, int]:
         assert self._writer
@@ -171,7 +190,11 @@ class Saver:
         log.info("%s", report)
         if self._writer:
             self._writer.run.note("save", **report.scalars(""), metrics=request.read_metrics())
+        if self._link_advice:
+            self._link_advice.compare(share.written.chunks)
         self._after_save(report, share.written.items)
+        if self._links and not request.is_urgent and not self._links.check_some():
+            self._save_soon()
 
     def _write_and_commit(self, job: Job, request: _Request, draft: Draft, chunk_bytes: int) -> Share:
         store, writer, cluster, budgeter = self._store, self._writer, self._cluster, self._budgeter

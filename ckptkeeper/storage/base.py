@@ -26,6 +26,7 @@ class File(NamedTuple):
     size: int
     identity: tuple[int, int] | None = None
     """Equal for hard links to one file, and None where files are never shared."""
+    links: int = 1
 
 
 class Space(NamedTuple):

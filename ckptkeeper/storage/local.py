@@ -144,8 +144,7 @@ class LocalStore:
                     continue
                 with suppress(FileNotFoundError):
                     info = os.lstat(self.path(key))
-                    identity = (info.st_dev, info.st_ino) if info.st_nlink > 1 else None
-                    files.append(File(key, info.st_size, identity))
+                    files.append(File(key, info.st_size, (info.st_dev, info.st_ino), info.st_nlink))
         return files
 
     @_retried

@@ -2,13 +2,14 @@
 
 import errno
 import os
+import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from support import assert_same, flip_bit, random_bits, step_folders
+from support import assert_same, flip_bit, random_bits, save_steps, step_folders
 
 import ckptkeeper as ck
 from ckptkeeper.run.retention import decide
@@ -101,16 +102,68 @@ def test_an_array_changed_in_place_is_written_again(run):
         assert_same(keeper.restore(), state)
 
 
-def test_nothing_is_linked_by_default_or_to_another_keepers_files(run):
+def test_nothing_is_linked_by_default_which_is_pointed_out_once(run, caplog):
     with ck.Keeper(run) as keeper:
-        assert [linked(keeper, step) for step in (1, 2)] == [0, 0]
-    with ck.Keeper(run, link_unchanged=True) as keeper:
-        assert linked(keeper, 3) == 0
+        assert [linked(keeper, step) for step in (1, 2, 3)] == [0, 0, 0]
+    (advice,) = caplog.messages
+    assert "585.9 KiB of the 703.1 KiB" in advice and "link_unchanged=True" in advice
 
 
-def test_a_shared_file_is_written_afresh_every_ten_saves(run):
+def test_no_advice_is_given_when_less_than_a_quarter_is_unchanged(run, caplog):
+    save_steps(run, [1, 2], lambda step: {"frozen": np.zeros(10_000), "w": np.full(31_000, float(step))})
+    assert not caplog.messages
+
+
+def test_the_unchanged_chunks_of_a_changing_array_are_linked(run, anywhere, monkeypatch):
+    monkeypatch.setattr("ckptkeeper.saving.saver.LARGEST_CHUNK", 2**16)
+    replay, saved = random_bits((40, 2**16), np.uint8).copy(), {}
     with ck.Keeper(run, link_unchanged=True) as keeper:
-        assert [step for step in range(1, 23) if not linked(keeper, step)] == [1, 11, 21]
+        for step in (1, 2, 3, 4):
+            replay[step, 5] += 1
+            saved[step] = replay.copy()
+            assert linked(keeper, step, {"replay": jnp.array(replay)}) == (39 * 2**16 if step > 1 else 0)
+    for step, expected in saved.items():
+        assert_same(ck.load(run, step=step), {"replay": expected})
+    assert_same(ocp.StandardCheckpointer().restore(run / "4" / "default", {"replay": replay}), {"replay": replay})
+
+
+def test_six_requeues_keep_one_copy_of_the_frozen_weights(run, anywhere):
+    finite = {"frozen": jnp.nan_to_num(FROZEN)}
+    for _ in range(6):
+        with ck.Keeper(run, link_unchanged=True) as keeper:
+            state, done = keeper.resume(lora(0) | finite)
+            for step in range(done + 1, done + 4):
+                keeper.save(step, state | {"adapter": lora(step)["adapter"]})
+    assert len({path.stat().st_ino for path in run.glob("*/default/frozen/c*")}) == 1
+    assert_same(ck.load(run), lora(18) | finite)
+
+
+def test_nothing_is_linked_from_a_step_that_was_not_read_or_came_back_changed(run):
+    save_steps(run, [1], lambda _: {"w": jnp.full(30_000, 1.1)}, link_unchanged=True)
+    with ck.Keeper(run, link_unchanged=True) as keeper:
+        assert linked(keeper, 2, {"w": jnp.full(30_000, 1.1)}) == 0
+    with ck.Keeper(run, link_unchanged=True) as keeper:
+        state, _ = keeper.resume({"w": jnp.zeros(30_000, jnp.int32), "new": jnp.ones(30_000)}, cast=True, partial=True)
+        assert linked(keeper, 3, state) == 0
+    with ck.Keeper(run, link_unchanged=True) as keeper:
+        state, _ = keeper.resume(state)
+        assert linked(keeper, 4, state | {"w": state["w"] + 1}) == 120_000
+    assert_same(ck.load(run), {"w": jnp.full(30_000, 2), "new": jnp.ones(30_000)})
+
+
+def test_silent_damage_to_a_shared_file_is_found_within_ten_saves_and_written_afresh(run, monkeypatch, caplog):
+    monkeypatch.setattr("ckptkeeper.saving.saver.LARGEST_CHUNK", 2**16)
+    state = {"frozen": random_bits((30, 2**16), np.uint8)}
+    with ck.Keeper(run, link_unchanged=True, keep=ck.Keep(last=1), save_every=1000) as keeper:
+        linked(keeper, 1, state)
+        before = (file := run / "1/default/frozen/c.29.0").stat()
+        flip_bit(file, 99)
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert {linked(keeper, step, state) for step in range(2, 12)} == {30 * 2**16}
+        keeper.wait()
+        assert "c.29.0 has a wrong checksum" in caplog.text
+        assert keeper.maybe_save(12, state).result().bytes_by_place["linked"] == 29 * 2**16
+    assert_same(ck.load(run), state)
 
 
 @pytest.mark.parametrize("alter", [flip_bit, os.unlink, lambda path: os.truncate(path, 10)])
@@ -141,3 +194,14 @@ def test_sizes_count_shared_files_once(run):
     on_disk = {path.stat().st_ino: path.stat().st_size for path in run.glob("*/default/**/*") if path.is_file()}
     assert total_bytes(steps) == sum(on_disk.values())
     assert decide(steps, ck.Keep(last=1)).freed_bytes == pytest.approx(2 * 120_000, rel=0.05)
+
+
+def test_sizes_follow_a_copy_that_broke_the_links(run, tmp_path):
+    save_steps(run, [1, 2, 3], lora, link_unchanged=True)
+    copy = shutil.copytree(run, tmp_path / "copy")
+    on_disk = sum(path.stat().st_size for path in copy.glob("*/default/**/*") if path.is_file())
+    steps = Run(open_store(copy)).listing().steps
+    assert total_bytes(steps) == on_disk > 3 * FROZEN.nbytes
+    assert decide(steps, ck.Keep(last=1)).freed_bytes == on_disk * 2 // 3
+    save_steps(copy, [4], lora, link_unchanged=True, keep=ck.Keep(max_bytes=1_500_000))
+    assert step_folders(copy) == [3, 4]

@@ -148,7 +148,7 @@ def test_a_link_either_shares_the_bytes_or_makes_nothing(store):
     fill(store, "1/a")
     if store.link("1/a", "2/a"):
         assert store.read("2/a") == b"1/a"
-        assert len({file.identity for file in store.walk("")} - {None}) == 1
+        assert len({file.identity for file in store.walk("") if file.links == 2}) == 1
     else:
         assert store.walk("") == [("1/a", 3, None)]
 
