@@ -14,7 +14,7 @@ CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_coun
 
 
 def map_parallel(work: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """`work` on each item, started in order. After an error no more start; it is raised once all have stopped.
+    """Returns `work` of each item. They start in order. After an error no more start, and it is raised at the end.
 
     The work runs outside the caller's thread, and so outside any JAX mesh or trace that is active there. With no
     `threads`, it runs on the caller's.
@@ -48,12 +48,13 @@ def map_parallel(work: Callable[[T], R], items: Sequence[T], threads: int) -> li
 
 
 def batches(items: Iterable[T], weight: Callable[[T], float], full: float) -> Iterator[list[T]]:
-    """The items in order. A batch ends with the one that brings its weight to `full`."""
+    """Groups the items, in order. A batch ends with the one that brings its weight to `full`."""
     batch: list[T] = []
     total = 0.0
     for item in items:
         batch.append(item)
-        if (total := total + weight(item)) >= full:
+        total += weight(item)
+        if total >= full:
             yield batch
             batch, total = [], 0
     if batch:
@@ -65,12 +66,7 @@ class Task:
 
     def __init__(self, work: Callable[[], object], daemon: bool) -> None:
         self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=([work],), name="ckptkeeper", daemon=daemon)
-        self._thread.start()
-
-    @property
-    def is_current(self) -> bool:
-        return self._thread is threading.current_thread()
+        threading.Thread(target=self._run, args=([work],), name="ckptkeeper", daemon=daemon).start()
 
     def join(self) -> None:
         self._ended.wait()
@@ -84,7 +80,7 @@ class Task:
 
 @contextmanager
 def waiting_in(threads: set[int]) -> Iterator[None]:
-    """Has this thread's id in `threads` for the while."""
+    """Keeps this thread's id in `threads` during the block."""
     try:
         threads.add(threading.get_ident())
         yield
@@ -93,7 +89,7 @@ def waiting_in(threads: set[int]) -> Iterator[None]:
 
 
 def try_start(work: Callable[[], object], *, daemon: bool = False) -> Task | None:
-    """None where no thread can be had: at a limit, or at exit from Python 3.12 on."""
+    """Starts a thread. Returns None if none can be had: at a limit, or at exit from Python 3.12 on."""
     with suppress(RuntimeError):
         return Task(work, daemon)
     return None

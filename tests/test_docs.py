@@ -41,7 +41,11 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("module", ["run.policy", "arrays.items", "keeper", "errors"])
-def test_docstring_examples_run(module):
-    failed, attempted = doctest.testmod(importlib.import_module(f"ckptkeeper.{module}"))
+SOURCES = [path for path in sorted((ROOT / "ckptkeeper").rglob("*.py")) if ">>> " in path.read_text()]
+
+
+@pytest.mark.parametrize("module", [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in SOURCES])
+def test_docstring_examples_run(module, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failed, attempted = doctest.testmod(importlib.import_module(module.removesuffix(".__init__")))
     assert attempted and not failed

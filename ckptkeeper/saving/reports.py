@@ -9,7 +9,10 @@ from ckptkeeper.units import format_duration, format_size
 
 @dataclass(frozen=True)
 class SaveReport:
-    """The figures are this process's own."""
+    """What a save took, once its step is durable. `SaveHandle.result` returns it, and `on_save` is given it.
+
+    On several hosts, the figures are this process's own. `str(report)` is the line that is logged.
+    """
 
     step: int
     path: str
@@ -27,10 +30,19 @@ class SaveReport:
 
     @property
     def total_bytes(self) -> int:
+        """The size of the array data, wherever it went."""
         return sum(self.bytes_by_place.values())
 
     def scalars(self, prefix: str = "checkpoint/") -> dict[str, float]:
-        """The figures as one flat dict, as W&B and TensorBoard take them."""
+        """Returns the figures as one flat dict, as W&B and TensorBoard take them.
+
+        Args:
+            prefix: Starts every name.
+
+        Example::
+
+            ck.Keeper("runs/pi0", on_save=lambda report: wandb.log(report.scalars()))
+        """
         figures = {name: value for name, value in asdict(self).items() if isinstance(value, int | float)}
         figures |= {f"{place}_bytes": size for place, size in self.bytes_by_place.items()}
         return {prefix + name: value for name, value in figures.items()}
@@ -46,6 +58,11 @@ class SaveReport:
 
 
 class SaveHandle:
+    """A save that may still be in flight, as `Keeper.save` returns it. `step` is its number.
+
+    Keeping it is optional: if the save fails, the Keeper's next call raises the error.
+    """
+
     def __init__(self, step: int) -> None:
         self.step = step
         self.unseen_error: BaseException | None = None
@@ -55,14 +72,32 @@ class SaveHandle:
         self._finished = threading.Event()
 
     def done(self) -> bool:
+        """Returns whether the save has ended, well or not. Never waits."""
         return self._finished.is_set()
 
     @property
     def failed(self) -> bool:
+        """Whether the save has ended with an error, which `result` raises."""
         return isinstance(self._outcome, BaseException)
 
     def result(self, timeout: float | None = None) -> SaveReport:
-        """Waits until the step is durable and the policy is applied. Raises what made the save fail."""
+        """Waits until the step is durable and the policy is applied.
+
+        Args:
+            timeout: The most seconds to wait. None waits for as long as it takes.
+
+        Returns:
+            The save's report.
+
+        Raises:
+            TimeoutError: The save is still going on. It is not cancelled.
+            CheckpointError: The save failed, and nothing was committed.
+
+        Example::
+
+            report = keeper.save(100, state).result()
+            print(report.duration_seconds)
+        """
         with waiting_in(self.waiting_threads):
             is_done = self._finished.wait(timeout)
         if not is_done:
@@ -74,6 +109,7 @@ class SaveHandle:
         raise self._outcome
 
     def finish(self, outcome: SaveReport | BaseException, is_seen: bool = False) -> None:
+        """For the Keeper. An error that `is_seen` is not raised again by its next call."""
         self._outcome = outcome
         self.unseen_error = outcome if isinstance(outcome, BaseException) and not is_seen else None
         self._finished.set()

@@ -1,6 +1,5 @@
 """Settings as people type them: in keywords, config files, flags and the environment."""
 
-import doctest
 import re
 import signal
 from datetime import timedelta
@@ -13,7 +12,6 @@ from support import ROOT, state_at, step_folders
 from terminal import cli
 
 import ckptkeeper as ck
-from ckptkeeper.config import files
 from ckptkeeper.config.files import read_config, read_environment
 from ckptkeeper.config.settings import SETTINGS, Interval, Settings
 from ckptkeeper.units import GiB, format_duration, format_size, parse_count, parse_duration, parse_size, printable
@@ -171,10 +169,6 @@ WRONG_FILES = {
 def test_a_wrong_file_is_named_with_the_cause(config, cause):
     with pytest.raises(ValueError, match=rf"keeper\.toml: .*{re.escape(cause)}"):
         read_config(config(WRONG_FILES[cause]))
-
-
-def test_the_docstring_example_runs():
-    assert doctest.testmod(files) == (0, 1)
 
 
 def test_a_wrong_variable_is_named():

@@ -231,9 +231,10 @@ def test_a_save_works_when_no_thread_can_be_started(run, monkeypatch, small_chun
     assert_same(ck.load(run), state)
 
 
-def test_a_program_that_never_closes_still_commits_and_a_failure_is_printed_at_exit(tmp_path):
+def test_a_program_that_never_closes_still_commits_and_a_failure_is_printed_and_sets_the_exit_status(tmp_path):
     code = """
-        import os, sys, time, numpy as np, ckptkeeper as ck
+        import atexit, os, sys, time, numpy as np, ckptkeeper as ck
+        atexit.register(print, "other handlers ran")
         from ckptkeeper.storage.local import LocalStore
         def slow(store, keys, sync=LocalStore.sync):
             time.sleep(0.3)
@@ -244,7 +245,8 @@ def test_a_program_that_never_closes_still_commits_and_a_failure_is_printed_at_e
         for name in ("good", "bad"):
             ck.Keeper(os.path.join(sys.argv[1], name)).save(1, {"w": np.ones(9), "v": np.ones(9)})
     """
-    _, errors = run_python(code, tmp_path)
+    output, errors = run_python(code, tmp_path, status=1)
+    assert output == "other handlers ran\n"
     assert (step_folders(tmp_path / "good"), step_folders(tmp_path / "bad")) == ([1], [])
     assert "bad FAILED" in errors and "the disk broke" in errors
     assert list(tmp_path.glob("*/.ckptkeeper/locks/*")) == []
