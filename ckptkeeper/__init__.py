@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ckptkeeper.keeper import Keeper
     from ckptkeeper.restoring.loading import load
     from ckptkeeper.saving.reports import SaveHandle, SaveReport
+    from ckptkeeper.saving.standalone import save
 
 __all__ = [
     "Best",
@@ -44,6 +45,7 @@ __all__ = [
     "StepExists",
     "StorageError",
     "load",
+    "save",
     "worker_init_fn",
 ]
 
@@ -54,6 +56,7 @@ _LAZY = {
     "SaveHandle": "saving.reports",
     "SaveReport": "saving.reports",
     "load": "restoring.loading",
+    "save": "saving.standalone",
 }
 
 

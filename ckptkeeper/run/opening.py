@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 import msgspec
 
 from ckptkeeper.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint, bulleted
-from ckptkeeper.format import unreadable
-from ckptkeeper.format.contents import CONTENTS
+from ckptkeeper.format import bare, unreadable
+from ckptkeeper.format.contents import CONTENTS, DEFAULT_ITEM
 from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
 from ckptkeeper.run import layout
 from ckptkeeper.run.documents import read_record, require_record
@@ -194,6 +194,7 @@ def open_step(store: Store, folder: str) -> "Checkpoint":
     if record is None and written_by_us(store, folder):
         record = require_record(store, folder)
     if record and record.contents_crc32c is not None:
+        store = bare.as_step_if_bare(store, folder) if list(record.items) == [DEFAULT_ITEM] else store
         return OwnCheckpoint(store, folder, record.contents_crc32c, record.items)
     from ckptkeeper.format.foreign.checkpoint import ForeignCheckpoint  # tensorstore is slow to import
 

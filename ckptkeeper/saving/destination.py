@@ -1,0 +1,108 @@
+"""The folder of a checkpoint that has no run round it: claiming it, and putting the finished checkpoint there."""
+
+import logging
+
+from ckptkeeper.errors import CheckpointError, StepExists
+from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
+from ckptkeeper.run import layout
+from ckptkeeper.run.documents import read_record
+from ckptkeeper.run.writer import Draft
+from ckptkeeper.storage import Store
+
+log = logging.getLogger("ckptkeeper")
+
+
+class Destination:
+    """A checkpoint that replaces another is committed beside it first, so that the old one is whole until then."""
+
+    def __init__(self, location: Store) -> None:
+        self.store, self.name = location.split()
+        self.url = location.url
+        if not self.name or layout.TEMPORARY in self.name:
+            raise ValueError(f"{self.url} cannot be a checkpoint's folder. Give a folder below it, or another name.")
+        self._replacement = f"{self.name}{layout.TEMPORARY}-new"
+
+    def begin(self, overwrite: bool) -> Draft:
+        """Clears what a killed save left, and returns where to write."""
+        self._discard_unfinished(self.name)
+        self._discard_replacement()
+        folder = self._replacement if self._is_taken(overwrite) else self.name
+        token = layout.new_token()
+        return Draft(0, folder, token, self.store.commits.begin(folder, layout.shadow(folder, token)))
+
+    def publish(self, draft: Draft) -> None:
+        if self.store.commits.is_blocked(draft.folder):
+            raise StepExists(f"Something else wrote into {self.url} during the save, and is left as it is.")
+        self.store.commits.publish(draft.folder, draft.shadow)
+        if draft.folder != self.name:
+            self._replace(f"{self.name}.replaced-{draft.token[:8]}")
+
+    def abort(self, draft: Draft) -> None:
+        try:
+            if self.store.entries(draft.shadow):  # otherwise a later save has taken over
+                self._discard_unfinished(draft.folder)
+            record = read_record(self.store, self._replacement)
+            if record and record.token == draft.token:
+                self._discard_replacement()
+        except (CheckpointError, OSError) as error:
+            log.warning("The unfinished save to %s could not be removed: %s", self.url, error)
+
+    def _is_taken(self, overwrite: bool) -> bool:
+        """Raises unless the folder is free, or holds a checkpoint that may be replaced."""
+        store = self.store
+        names = {entry.name for entry in store.entries(self.name)}
+        if store.exists(self.name):
+            raise StepExists(f"{self.url} is a file, and a checkpoint is a folder. Give another path.")
+        if store.exists(layout.RECORD):
+            raise StepExists(f"{self.url} is inside the checkpoint {store.url}. Give a path outside it.")
+        if not names:
+            return False
+        if names & {layout.MANIFEST, layout.PIN} or self._belongs_to_run(names):
+            raise StepExists(f"{self.url} is a run or one of its steps, so it is never overwritten. Give another path.")
+        if not names & {layout.RECORD, STEP_METADATA, TREE_METADATA}:
+            raise StepExists(f"{self.url} holds other files, so it is never overwritten. Give a new or empty folder.")
+        if not overwrite:
+            raise StepExists(f"{self.url} already holds a checkpoint. Pass overwrite=True, or give another path.")
+        return True
+
+    def _belongs_to_run(self, names: set[str]) -> bool:
+        """Whether it is a step of a run that a Keeper manages. What `save` wrote there, like `ema_150`, is not."""
+        if not (layout.STEP_NAME.fullmatch(self.name) and self.store.exists(layout.MANIFEST)):
+            return False
+        record = read_record(self.store, self.name)
+        return bool(record.run_id) if record else TREE_METADATA not in names
+
+    def _replace(self, old: str) -> None:
+        """A kill in here leaves the old checkpoint whole, under its own name or as `old`."""
+        store, commits = self.store, self.store.commits
+        commits.move(self.name, old, self._new_shadow(self.name))
+        try:
+            guard = self._new_shadow(self.name)
+            commits.begin(self.name, guard)  # a bucket moves by copying, and this marks half a copy as unfinished
+            commits.move(self._replacement, self.name, self._new_shadow(self._replacement))
+        except BaseException as error:
+            error.add_note(f"If the old checkpoint is no longer at {self.url}, it is at {store.path(old)}.")
+            self._discard_unfinished(self.name)
+            if not store.entries(self.name):
+                commits.move(old, self.name, self._new_shadow(old))
+            raise
+        store.delete_tree(guard)
+        for folder in commits.withdraw(old, self._new_shadow(self._replacement)):
+            store.delete_tree(folder)
+
+    def _discard_replacement(self) -> None:
+        self._discard_unfinished(self._replacement)
+        if self.store.entries(self._replacement):
+            self.store.delete_tree(self._replacement)
+
+    def _discard_unfinished(self, folder: str) -> None:
+        """Deletes the shadows of `folder`, and in a bucket the uncommitted files that they stand for."""
+        store = self.store
+        found = (layout.SHADOW_NAME.fullmatch(entry.name) for entry in store.entries(""))
+        shadows = [match[0] for match in found if match and match["folder"] == folder]
+        if shadows:
+            is_remnant = store.commits.missing_file([entry.name for entry in store.entries(folder)])
+            store.commits.discard([folder] if is_remnant else [], shadows, self._new_shadow(folder), is_save=False)
+
+    def _new_shadow(self, folder: str) -> str:
+        return layout.shadow(folder, layout.new_token())
