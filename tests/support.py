@@ -11,8 +11,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import ckptkeeper as ck
+from ckptkeeper.format import dtypes
 
 ROOT = Path(__file__).parent.parent
+DTYPES = frozenset(name for name in dtypes.NAMES if not dtypes.why_not_stored(name))
 
 
 def state_at(step):
@@ -43,7 +45,7 @@ def flip_bit(path, position=0):
 def random_bits(shape, dtype, seed=0):
     """Every bit pattern, NaN payloads included."""
     dtype, rng = np.dtype(dtype), np.random.default_rng(seed)
-    if dtype.name in ("bool", "int4"):
+    if dtype.kind == "b" or dtypes.is_narrow(dtype.name):
         return np.asarray(rng.integers(0, 2, shape) if dtype.kind == "b" else rng.integers(-8, 8, shape)).astype(dtype)
     return rng.integers(0, 256, int(np.prod(shape)) * dtype.itemsize, np.uint8).view(dtype).reshape(shape)
 
@@ -59,7 +61,11 @@ def bits(leaf):
     if isinstance(leaf, str) or callable(leaf):
         return leaf
     array = np.asarray(leaf)
-    return array.dtype.name, array.shape, array.astype(np.int8 if array.dtype.name == "int4" else array.dtype).tobytes()
+    return (
+        array.dtype.name,
+        array.shape,
+        (array.astype("f4") if dtypes.is_narrow(array.dtype.name) else array).tobytes(),
+    )
 
 
 def assert_same(actual, expected):

@@ -13,6 +13,7 @@ from jax import lax
 from jax.sharding import Sharding
 
 from ckptkeeper.format import chunks, grid
+from ckptkeeper.format.dtypes import is_narrow
 
 Device = Any
 
@@ -57,12 +58,13 @@ def host_bytes(sharding: Sharding | None, shape: grid.Shape, dtype: np.dtype) ->
 
 def is_packed(dtype: np.dtype) -> bool:
     """Whether a device may keep several elements in one byte, where NumPy gives each a byte of its own."""
-    return chunks.name_of(dtype) == "int4"
+    return is_narrow(chunks.name_of(dtype))
 
 
 def bits_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype in which to move an array. XLA may widen a small float to move it, which rewrites its NaNs."""
-    return np.dtype(f"uint{8 * dtype.itemsize}") if chunks.is_float(dtype) and dtype.itemsize < 4 else dtype
+    is_small_float = chunks.is_float(dtype) and dtype.itemsize < 4 and not is_packed(dtype)  # a packed one has no NaN
+    return np.dtype(f"uint{8 * dtype.itemsize}") if is_small_float else dtype
 
 
 @contextmanager

@@ -18,7 +18,7 @@ import numpy as np
 
 from ckptkeeper.arrays import devices, kinds, mapped
 from ckptkeeper.errors import StateMismatch
-from ckptkeeper.format import chunks, grid
+from ckptkeeper.format import chunks, dtypes, grid
 from ckptkeeper.units import KiB, MiB
 
 BLOCK = 4 * MiB
@@ -81,7 +81,7 @@ class Encoder:
             yield block[:filled].data
 
     def _array(self, array: Any, where: str) -> Any:
-        if chunks.name_of(array.dtype) not in chunks.DTYPES:
+        if chunks.name_of(array.dtype) not in dtypes.NAMES:
             raise _unstorable(where, f"{type(array).__name__} of {array.dtype}")
         return {"array": [chunks.name_of(array.dtype), array.shape, self._data(array)]}
 

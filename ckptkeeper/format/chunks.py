@@ -10,17 +10,11 @@ from contextlib import suppress
 import ml_dtypes
 import numpy as np
 
+from ckptkeeper.errors import NewerFormat
 from ckptkeeper.format.checksums import TRAILER, crc32c
 from ckptkeeper.format.contents import FINITE, INFINITE, NAN
 from ckptkeeper.format.grid import Shape
 from ckptkeeper.units import MiB
-
-DTYPES = frozenset(
-    {"bool", "int4", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
-    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
-    | {f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz")}
-)
-"""What stock Orbax can read, in every version that is supported."""
 
 HUGE_PAGE = 2 * MiB
 
@@ -30,6 +24,8 @@ _HALF_INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00}
 
 @functools.cache
 def dtype_named(name: str) -> np.dtype:
+    if not hasattr(ml_dtypes, name) and name not in np.sctypeDict:
+        raise NewerFormat(f"ml_dtypes {ml_dtypes.__version__} lacks the dtype {name}. Upgrade it to read such arrays.")
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
@@ -80,7 +76,7 @@ def scan(array: np.ndarray) -> int:
         # NumPy's 16-bit floats are slow. Without the sign bit, NaNs are the bit patterns above infinity.
         largest = max(int(flat.view(np.int16).max()), int(flat.view(np.uint16).max()) - 0x8000)
         return NAN if largest > _HALF_INFINITY[name] else INFINITE if largest == _HALF_INFINITY[name] else FINITE
-    if name.startswith("float8"):
+    if name.startswith(("float4", "float6_", "float8")):
         blocks = (flat[start : start + MiB] for start in range(0, flat.size, MiB))
         faulty = (block for block in blocks if not np.isfinite(block).all())
         return max((NAN if np.isnan(block).any() else INFINITE for block in faulty), default=FINITE)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ckptkeeper.errors import DamagedCheckpoint
-from ckptkeeper.format import chunks, grid
+from ckptkeeper.format import chunks, dtypes, grid
 from ckptkeeper.format.checksums import TRAILER, crc32c, reread_if_damaged
 from ckptkeeper.format.contents import CONTENTS, Contents, Item, Leaf, chunk_key, decode_contents, tracked_key
 from ckptkeeper.format.orbax_files import JSON_FILE
@@ -183,7 +183,7 @@ def stays_inside(path: str) -> bool:
 
 def _is_consistent(leaf: Leaf) -> bool:
     return (
-        leaf.dtype in chunks.DTYPES
+        leaf.dtype in dtypes.NAMES
         and len(leaf.keys) == len(leaf.path)
         and len(leaf.chunk_shape) == len(leaf.shape)
         and all(step > 0 for step in leaf.chunk_shape)

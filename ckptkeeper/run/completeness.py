@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ckptkeeper.errors import DamagedCheckpoint, StateMismatch
-from ckptkeeper.format import grid
+from ckptkeeper.format import bare, grid
 from ckptkeeper.format.checksums import crc32c
 from ckptkeeper.format.contents import CONTENTS, chunk_key, decode_contents
 from ckptkeeper.run.documents import read_record
@@ -38,7 +38,7 @@ class CompletenessCheck:
         try:
             record = read_record(self._store, step.folder)
             if record and record.contents_crc32c is not None:
-                _check_own_step(self._store, step.folder, record)
+                _check_own_step(bare.as_step_if_bare(self._store, step.folder), step.folder, record)
             else:
                 _check_orbax_step(self._store, step.folder, record)
         except DamagedCheckpoint as error:

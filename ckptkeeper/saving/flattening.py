@@ -10,7 +10,7 @@ from ckptkeeper.arrays import devices, kinds, shardings, tree
 from ckptkeeper.arrays.items import Files, Json, Tree, classify
 from ckptkeeper.arrays.kinds import Unstorable
 from ckptkeeper.errors import StateMismatch, bulleted
-from ckptkeeper.format import chunks, names
+from ckptkeeper.format import chunks, dtypes, names
 from ckptkeeper.format.contents import EMPTY_KINDS, Item, Leaf, label
 from ckptkeeper.format.orbax_files import JSON_FILE
 from ckptkeeper.run.layout import MANIFEST
@@ -115,8 +115,9 @@ class FlatState:
         if kind.name == "abstract" and not self.abstract:
             raise Unstorable("is a ShapeDtypeStruct, which has no values")
         leaf.dtype, leaf.shape = chunks.name_of(array.dtype), tuple(array.shape)
-        if leaf.dtype not in chunks.DTYPES:
-            raise Unstorable(f"has the dtype {array.dtype}, which Orbax cannot read. Cast it, or view it as integers")
+        reason = dtypes.why_not_stored(leaf.dtype)
+        if reason:
+            raise Unstorable(f"has the dtype {array.dtype}, {reason}. Convert it to another dtype")
         placement = self._placement(array.sharding) if leaf.kind == "jax" else _ON_HOST
         leaf.sharding = placement.described
         self.arrays.append(Array(item, leaf, array, placement.sharding, placement.is_global))

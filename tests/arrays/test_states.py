@@ -16,10 +16,10 @@ from flax.training.train_state import TrainState
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from orbax.checkpoint.experimental import v1
-from support import assert_same, random_bits, sharding
+from support import DTYPES, assert_same, random_bits, sharding
 
 import ckptkeeper as ck
-from ckptkeeper.format.chunks import DTYPES, dtype_named
+from ckptkeeper.format.chunks import dtype_named
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 

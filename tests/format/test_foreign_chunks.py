@@ -14,10 +14,11 @@ import pytest
 import tensorstore as ts
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, flip_bit, random_bits, run_python, save_steps, sharding
+from support import DTYPES, assert_same, flip_bit, random_bits, run_python, save_steps, sharding
 
 import ckptkeeper as ck
 from ckptkeeper.format import chunks, grid
+from ckptkeeper.format.dtypes import is_narrow
 from ckptkeeper.format.foreign.arrays import Arrays
 from ckptkeeper.run.opening import open_step
 from ckptkeeper.storage import open_store
@@ -68,7 +69,7 @@ def is_streamed(folder):
 @pytest.mark.parametrize("zarr3", [False, True])
 @pytest.mark.parametrize("ocdbt", [True, False])
 def test_every_dtype_that_orbax_writes_is_streamed_exactly(tmp_path, small_pieces, ocdbt, zarr3):
-    state = {name: random_bits((9, 40), chunks.dtype_named(name)) for name in chunks.DTYPES - {"int4"}}
+    state = {name: random_bits((9, 40), chunks.dtype_named(name)) for name in DTYPES if not is_narrow(name)}
     state["scalar"] = jnp.float32(1.5)
     state["sharded"] = jax.device_put(random_bits((16, 300), np.float32), sharding((2, 4), "x", "y"))
     item = stock_item(tmp_path / "item", state, use_ocdbt=ocdbt, use_zarr3=zarr3)

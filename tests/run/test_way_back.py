@@ -8,7 +8,7 @@ import pytest
 from cli_runs import stock_run
 from hypothesis import given
 from hypothesis import strategies as st
-from support import random_bits, save_steps, state_at, step_folders
+from support import DTYPES, random_bits, save_steps, state_at, step_folders
 from terminal import cli
 
 import ckptkeeper as ck
@@ -63,7 +63,7 @@ def test_records_that_only_count_nan_leaves_still_give_the_way_back():
     assert found((None, None), (0, mask), (1, mask | {"w": (NAN, 8)})) == [1, 0]
 
 
-@pytest.mark.parametrize("name", sorted(chunks.DTYPES))
+@pytest.mark.parametrize("name", sorted(DTYPES))
 @given(seed=st.integers(0, 10**6), special=st.sampled_from([0, np.inf, -np.inf, np.nan]), huge=st.booleans())
 def test_the_scan_agrees_with_numpy(name, seed, special, huge):
     dtype = chunks.dtype_named(name)

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from ckptkeeper.format import chunks, grid
+from ckptkeeper.format import dtypes, grid
 
-_DTYPES = chunks.DTYPES - {"int4"}  # tensorstore's 4-bit integers have other high bits
+_DTYPES = {name for name in dtypes.NAMES if not dtypes.is_narrow(name)}  # in tensorstore those may have other high bits
 _V2_DTYPES = {name if "float8" in name or name == "bfloat16" else np.dtype(name).str: name for name in _DTYPES}
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 
