@@ -51,6 +51,11 @@ class Catalog:
             for folder in list(self._cached) if folders is None else folders:
                 self._cached.pop(folder, None)
 
+    def forget_steps(self, numbers: Collection[int]) -> None:
+        with self._lock:
+            for folder in [step.folder for step in self._cached.values() if step.step in numbers]:
+                del self._cached[folder]
+
     def confirm(self, step: Step) -> bool:
         """Returns whether the folder of one of the run's own steps still says the same."""
         return examine(self._store, step.folder, self._run_id).step == step

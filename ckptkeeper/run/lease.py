@@ -23,10 +23,11 @@ import psutil
 from ckptkeeper.errors import CheckpointError, RunLocked
 from ckptkeeper.format.checksums import crc32c
 from ckptkeeper.run.layout import LOCKS
+from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Store, join
 from ckptkeeper.threads import try_start
 
-WRITER, EDITOR, READER = "writer", "editor", "reader"
+WRITER, EDITOR, READER, WATCHER = "writer", "editor", "reader", "watcher"
 
 BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 12.0
@@ -44,6 +45,27 @@ _held: dict[str, "Lease"] = {}
 def reader(step: int) -> str:
     """The kind of lease that keeps `step` from being pruned."""
     return f"{READER}-{step}"
+
+
+class Position(NamedTuple):
+    """How far a watcher has come. The kind of its lease says so."""
+
+    step: int
+    """The first step that it has not finished with."""
+    saved_ms: int | None = None
+    """When the steps before that were saved, at the latest. One that is newer was saved after a rewind."""
+
+    @property
+    def kind(self) -> str:
+        return "-".join(str(part) for part in (WATCHER, *self) if part is not None)
+
+    @classmethod
+    def of(cls, kind: str) -> "Position | None":
+        match = re.fullmatch(rf"{WATCHER}-([0-9]+)(?:-([0-9]+))?", kind)
+        return cls(*(int(part) for part in match.groups() if part)) if match else None
+
+    def awaits(self, step: Step) -> bool:
+        return step.step >= self.step or (self.saved_ms is not None and step.saved_at * 1000 > self.saved_ms)
 
 
 class Holder(NamedTuple):
@@ -100,7 +122,7 @@ class Holder(NamedTuple):
         return None
 
 
-def holders(store: Store, kind: str = "") -> list[Holder]:
+def holders(store: Store, kind: str | tuple[str, ...] = "") -> list[Holder]:
     """Everyone whose lease has a kind that starts with `kind`, dead or alive."""
     matches = (_NAME.fullmatch(entry.name) for entry in store.entries(LOCKS) if entry.name.startswith(kind))
     return [Holder(*match.groups()) for match in matches if match]

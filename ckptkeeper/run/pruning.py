@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -33,14 +34,19 @@ def plan(
     check: CompletenessCheck | None = None,
     give_up: Collection[str] = (),
 ) -> Decision:
-    """Returns the policy's verdicts, except that a step stays while someone reads it.
+    """Returns the policy's verdicts, except that a step stays while someone reads it or a watcher awaits it.
 
     Args:
         check: If given, no step is deleted in favour of one that fails it.
         give_up: Folders that are no longer spared, because a save needs their room.
     """
+    readers = Readers(store)
+
+    def is_awaited(step: Step) -> bool:
+        return step.folder not in give_up and readers.are_awaiting(step)
+
     while True:
-        decision = decide(steps, policy)
+        decision = decide(steps, policy, is_awaited)
         given_up = [v.step for v in decision.verdicts if v.spared and v.step.folder in give_up]
         decision = decision.overriding(Verdict(step, "drop", ("a save needs its room",)) for step in given_up)
         if not decision.changes:
@@ -50,14 +56,30 @@ def plan(
             break
         steps = [replace(step, damage=faults[step.folder]) if faults.get(step.folder) else step for step in steps]
 
-    held = steps_being_read(store, [v.step for v in decision.changes if v.step.folder not in give_up])
+    held = [v.step for v in decision.changes if v.step.folder not in give_up and readers.are_reading(v.step)]
     return decision.overriding(Verdict(step, "keep", ("being read",), spared=True) for step in held)
 
 
-def steps_being_read(store: Store, steps: list[Step]) -> list[Step]:
-    readers = lease.holders(store, lease.READER) if steps else []
-    held = {reader.kind for reader in readers if reader.is_alive(store)}
-    return [step for step in steps if lease.reader(step.step) in held]
+class Readers:
+    """A run's live readers and watchers. They are looked up once, and only if a question comes."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def are_reading(self, step: Step) -> bool:
+        return lease.reader(step.step) in self._kinds
+
+    def are_awaiting(self, step: Step) -> bool:
+        return any(position.awaits(step) for position in self._positions)
+
+    @cached_property
+    def _kinds(self) -> set[str]:
+        holders = lease.holders(self._store, (lease.READER, lease.WATCHER))
+        return {holder.kind for holder in holders if holder.is_alive(self._store)}
+
+    @cached_property
+    def _positions(self) -> list[lease.Position]:
+        return list(filter(None, map(lease.Position.of, self._kinds)))
 
 
 def confirmed_plan(

@@ -1,6 +1,6 @@
 """Deciding which steps stay, and why. Does no I/O: the library, `inspect` and `prune` all call `decide`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -24,6 +24,10 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
     """What a thinning removes."""
     spared: bool = False
     """No rule picks the step. It stays for now, but gives way to a save that has no room."""
+
+    @property
+    def kept_items(self) -> list[str]:
+        return [] if self.action == "drop" else [item for item in self.step.items if item not in self.dropped_items]
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,8 @@ def rank(steps: Iterable[Step], rule: Best) -> list[Step]:
     return [step for _, step in sorted(scored, key=lambda pair: (pair[0], -pair[1].step))]
 
 
-def decide(steps: Iterable[Step], policy: Keep | None) -> Decision:
-    """Returns a verdict on every step. With no policy, all stay."""
+def decide(steps: Iterable[Step], policy: Keep | None, is_awaited: Callable[[Step], bool] | None = None) -> Decision:
+    """Returns a verdict on every step. With no policy, all stay. `is_awaited` tells those that a watcher needs."""
     ordered = sorted(steps, key=lambda step: step.step)
     ours = [step for step in ordered if step.owned and step.damage is None]
     wanted = _Wanted(ordered, ours, policy)
@@ -74,6 +78,9 @@ def decide(steps: Iterable[Step], policy: Keep | None) -> Decision:
         expendable = [step for step in ours if step.folder not in wanted.protected and step.folder not in wanted.best]
         expendable.sort(key=lambda step: (not verdicts[step.folder].spared, step.folder in wanted.milestones))
         wanted.warnings += _fit(verdicts, ours, expendable, policy.max_bytes)
+    if policy and is_awaited:
+        awaited = [step for step in ours if verdicts[step.folder].action != "keep" and is_awaited(step)]
+        _spare(verdicts, ours, awaited, policy.max_bytes)
 
     relied_on = {step.folder: step for step in wanted.winners}
     if policy and policy.every:  # a milestone displaces only the other steps of its own interval
@@ -165,16 +172,33 @@ def _add(reasons: _Reasons, steps: Iterable[Step], reason: str) -> None:
         reasons[step.folder] = (*reasons.get(step.folder, ()), reason)
 
 
-def _fit(verdicts: dict[str, Verdict], ours: list[Step], expendable: list[Step], limit: int) -> list[str]:
-    """Drops `expendable` steps, in order, until the rest fit in `limit`. Returns a warning if they cannot."""
+def _usage_after(verdicts: dict[str, Verdict], ours: list[Step]) -> Usage:
     kept = [verdicts[step.folder] for step in ours if verdicts[step.folder].action != "drop"]
     usage = Usage(verdict.step for verdict in kept)
     for verdict in kept:
         usage.remove(verdict.step, verdict.dropped_items)
+    return usage
+
+
+def _spare(verdicts: dict[str, Verdict], ours: list[Step], awaited: list[Step], limit: int | None) -> None:
+    """Keeps `awaited` steps whole, the newest first, for as long as the run fits in `limit`."""
+    usage = _usage_after(verdicts, ours if awaited and limit is not None else [])
+    for step in reversed(awaited):
+        if limit is not None:
+            usage.remove(step, verdicts[step.folder].kept_items)
+            usage.add(step)
+            if usage.total > limit:
+                return
+        verdicts[step.folder] = Verdict(step, "keep", ("awaited by a watcher",), spared=True)
+
+
+def _fit(verdicts: dict[str, Verdict], ours: list[Step], expendable: list[Step], limit: int) -> list[str]:
+    """Drops `expendable` steps, in order, until the rest fit in `limit`. Returns a warning if they cannot."""
+    usage = _usage_after(verdicts, ours)
     for step in expendable:
         verdict = verdicts[step.folder]
         if usage.total > limit and verdict.action != "drop":
-            usage.remove(step, [item for item in step.items if item not in verdict.dropped_items])
+            usage.remove(step, verdict.kept_items)
             verdicts[step.folder] = Verdict(step, "drop", (f"over max_bytes ({format_size(limit)})",))
     if usage.total <= limit:
         return []

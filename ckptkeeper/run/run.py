@@ -22,7 +22,9 @@ from ckptkeeper.run.documents import (
 from ckptkeeper.run.history import History
 from ckptkeeper.run.layout import PIN, RECORD, Manifest, Record
 from ckptkeeper.run.manifest import ManifestFile
+from ckptkeeper.run.metrics import check_metrics
 from ckptkeeper.run.policy import Keep
+from ckptkeeper.run.rescoring import Rescored
 from ckptkeeper.run.retention import Decision, Verdict
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Store, join
@@ -46,6 +48,7 @@ class Run:
         self.completeness = CompletenessCheck(store)
         self.manifest_file = ManifestFile(store)
         self._catalog = Catalog(store)
+        self._rescored = Rescored(store)
 
     # Reading
 
@@ -61,6 +64,13 @@ class Run:
         if fresh:
             self._catalog.forget()
         return self._scan(self.manifest())
+
+    def forget_steps(self, numbers: Collection[int] | None) -> None:
+        """Has the next listing read these steps again. None stands for all."""
+        if numbers is None:
+            self._catalog.forget()
+        elif numbers:
+            self._catalog.forget_steps(numbers)
 
     def newest(self) -> Step | None:
         """Returns the newest step, usually without reading the older ones."""
@@ -165,7 +175,13 @@ class Run:
             step = self._editable(number)
             if not step.owned:
                 raise NoCheckpoint(f"Step {number} of {self.store.url} is not this run's. Adopt it first.")
-            self._rewrite_record(step, lambda record: replace(record, metrics=record.metrics | metrics))
+
+            def scored(record: Record) -> Record:
+                check_metrics(record.metrics | metrics)
+                return replace(record, metrics=record.metrics | metrics)
+
+            self._rescored.add(number)
+            self._rewrite_record(step, scored)
 
     def adopt(self, *, folders: Collection[str] | None = None) -> list[Step]:
         """Makes foreign steps (by default all) the run's own, so that its policy may delete them. Returns them."""
@@ -206,6 +222,8 @@ class Run:
         with self.editing() as fence:
             manifest = self.manifest()
             rules = policy or policy_of(manifest)
+            if rules and rules.best:
+                self.forget_steps(self._rescored.news())
             plan = partial(pruning.plan, self.store, policy=rules, check=self.completeness, give_up=give_up)
             decision, listing = pruning.confirmed_plan(self.store, self._catalog, partial(self._scan, manifest), plan)
             if only is not None:

@@ -47,10 +47,13 @@ class Usage:
         self.total = 0
         self._holders: Counter[str] = Counter()
         for step in steps:
-            self.total += step.size
-            for files in step.shared.values():
-                self.total -= self._held_bytes(files)
-                self._holders.update(files.keys())
+            self.add(step)
+
+    def add(self, step: Step) -> None:
+        self.total += step.size
+        for files in step.shared.values():
+            self.total -= self._held_bytes(files)
+            self._holders.update(files.keys())
 
     def remove(self, step: Step, items: Iterable[str]) -> None:
         for item in items:

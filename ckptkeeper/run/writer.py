@@ -229,8 +229,8 @@ class Writer:
         listing = self._refresh()
         resumable = [step for step in listing.steps if step.owned and step.resumable]
         spared = [verdict.step for verdict in self.run.plan(listing, self.run.policy()).verdicts if verdict.spared]
-        being_read = pruning.steps_being_read(self._store, spared)
-        spared.sort(key=lambda step: step in being_read)
+        readers = pruning.Readers(self._store)
+        spared.sort(key=readers.are_reading)
         deletable = [aside for aside in self.run.aside() if aside.deletable and resumable]
         damaged = [aside for aside in deletable if is_damaged_and_replaced(self._store, aside, resumable[-1])]
         return damaged, [step.folder for step in spared]
@@ -255,7 +255,7 @@ class Writer:
             if layout.MANIFEST_DRAFT.fullmatch(entry.name):
                 with self.run.editing():
                     self._store.delete(entry.name)
-        for reader in lease.holders(self._store, lease.READER):
+        for reader in lease.holders(self._store, (lease.READER, lease.WATCHER)):
             if not reader.is_alive(self._store):
                 self._store.delete(reader.key)
 

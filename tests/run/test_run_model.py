@@ -1,4 +1,4 @@
-"""Any sequence of saves, crashes, restarts, pins, rewinds, damage and prunes, against a model of the run.
+"""Any sequence of saves, crashes, restarts, pins, rewinds, watchers, damage and prunes, against a model of the run.
 
 The model states the rules without the library: nothing good is deleted, a resume gives the state as it was saved, and
 a save is refused only if it cannot fit. `MODEL_EXAMPLES` sets how many histories are tried.
@@ -31,6 +31,7 @@ from support import assert_same, files_below, flip_bit, step_folders
 import ckptkeeper as ck
 from ckptkeeper.cli.survey import Survey
 from ckptkeeper.memory.projection import Projection
+from ckptkeeper.run import facade
 from ckptkeeper.run.run import Run
 from ckptkeeper.storage import open_store
 from ckptkeeper.storage.base import Space
@@ -76,6 +77,7 @@ class RunModel(RuleBasedStateMachine):
         self.path = self.folder / "disk" / "run"
         self.steps, self.aside, self.serial = {}, [], 0
         self.readers, self.strangers, self.room = {}, {}, None
+        self.watcher, self.watched = None, None
         self.patches = ExitStack()
         # The disk is measured in steps, by their weights alone.
         self.patches.enter_context(mock.patch.object(LocalStore, "space", lambda store: self.space()))
@@ -84,6 +86,7 @@ class RunModel(RuleBasedStateMachine):
     def teardown(self):
         with self.patches:
             self.stop_reading()
+            self.stop_watching()
             if hasattr(self, "keeper"):
                 self.keeper.close()
         shutil.rmtree(self.folder)
@@ -120,10 +123,17 @@ class RunModel(RuleBasedStateMachine):
         saved = self.steps[number]
         return saved.harm == "short" or any(whole[-1].has_turned(saved, leaf) for leaf in ("weights", "statistic"))
 
+    def awaited(self):
+        """The step that the watcher is at, the later ones, and those that were saved after a rewind."""
+        if not self.watcher:
+            return set()
+        number, seen = self.watched
+        return {n for n, saved in self.steps.items() if n >= number or (seen is not None and saved.serial > seen)}
+
     def check_prune(self, policy, *, readers_stay=True):
         """Compares the steps on disk with the promise, and forgets those that have gone."""
         found, wanted = set(step_folders(self.path)), self.must_stay(policy)
-        being_read = self.readers.keys() & self.steps.keys()
+        being_read = (self.readers.keys() | self.awaited()) & self.steps.keys()
         assert wanted | (being_read if readers_stay else set()) <= found <= self.steps.keys()
         extra = found - wanted - being_read
         assert all(map(self.may_stay, extra)) and sum(self.steps[n].harm != "short" for n in extra) <= 2
@@ -173,6 +183,7 @@ class RunModel(RuleBasedStateMachine):
     @rule(moment=st.integers(0, 1000))
     def crash_in_a_save(self, moment):
         self.stop_reading()
+        self.stop_watching()
         before, number = dict(self.steps), max(self.steps, default=0) + 1
         with Disk(self.path.parent, only_call=moment % 160).watching() as disk:
             self.save([(1,)])
@@ -256,6 +267,29 @@ class RunModel(RuleBasedStateMachine):
         while self.readers:
             self.readers.popitem()[1].close()
 
+    @precondition(lambda self: self.steps and not any(saved.harm for saved in self.steps.values()))
+    @rule()
+    def watch_one_step(self):
+        if self.watcher:
+            number, seen = self.current
+            unseen = [n for n, saved in self.steps.items() if n > number or saved.serial > seen]
+            expected = min(unseen, default=None)
+        else:
+            self.watcher, expected, seen = facade.Run(self.path).watch(timeout=0), max(self.steps), None
+        assert next(self.watcher, None) == expected
+        if expected is None:
+            self.stop_watching()
+        else:
+            self.watched = (expected if seen is None else number + 1, seen)
+            self.current = (expected, self.steps[expected].serial)
+
+    @precondition(lambda self: self.watcher)
+    @rule()
+    def stop_watching(self):
+        if self.watcher:
+            self.watcher.close()
+        self.watcher = None
+
     @rule(spare=st.none() | st.integers(0, 2))
     def resize_the_disk(self, spare):
         self.room = None if spare is None else len(self.steps) + len(self.aside) + spare
@@ -295,6 +329,16 @@ class RunModel(RuleBasedStateMachine):
             self.damage(0, "bit")
             self.restart(None)
         self.save([(1,)] * 2)
+
+    @precondition(lambda self: self.steps and not any(saved.harm for saved in self.steps.values()))
+    @rule(rewind=st.booleans())
+    def train_ahead_of_a_watcher(self, rewind):
+        self.watch_one_step()
+        if rewind:
+            self.rewind(1)
+        self.save([(1,)] * 3)
+        if self.steps:
+            self.watch_one_step()
 
     @invariant()
     def the_run_holds_what_the_model_does(self):
