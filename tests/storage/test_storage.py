@@ -150,7 +150,7 @@ def test_a_link_either_shares_the_bytes_or_makes_nothing(store):
         assert store.read("2/a") == b"1/a"
         assert len({file.identity for file in store.walk("") if file.links == 2}) == 1
     else:
-        assert store.walk("") == [("1/a", 3, None)]
+        assert [(file.key, file.size, file.links) for file in store.walk("")] == [("1/a", 3, 1)]
 
 
 def test_a_move_takes_everything_and_overwrites_nothing(store):
