@@ -1,4 +1,4 @@
-"""The command line. It never imports JAX, and each command imports only what it needs."""
+"""The command line. Only `run` leads to JAX, and each command imports only what it needs."""
 
 import logging
 import os
@@ -14,10 +14,15 @@ from ckptkeeper.cli.status import EXPECTED_ERRORS, report_error
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    if list(argv[:2]) == ["help", "run"]:
+        argv = ["run", "--help"]
+    if argv and argv[0] == "run":  # the program's own errors, signals and logging must be left alone
+        return int(import_module(f"{__name__}.run").main(argv[1:]))
     log, handler = logging.getLogger("ckptkeeper"), _Complaints(logging.WARNING)
     log.addHandler(handler)
     try:
-        arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
+        arguments = parse_arguments(argv)
         status = import_module(f"{__name__}.{arguments.module}").main(arguments)
         sys.stdout.flush()
         return int(status)

@@ -28,6 +28,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
     for add in (_inspect, _prune, _pins, _adopt, _verify, _preflight, _report):
         add(commands)
+    commands.add_parser("run", help="run a training program with ckptkeeper in Orbax's place")  # it has its own parser
     if argv and argv[0] in commands.choices:
         return commands.choices[argv[0]].parse_command(argv[1:])
     if argv and not argv[0].startswith("-") and argv[0] != "help":

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ckptkeeper.run import layout
 from ckptkeeper.run.folders import Folder, examine
 from ckptkeeper.run.layout import RECORD, Manifest, number_of, series_of
+from ckptkeeper.run.linked import with_links
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Entry, Store, join
 from ckptkeeper.threads import map_parallel
@@ -38,8 +39,9 @@ class Listing:
 class Catalog:
     """Lists a run, and writes nothing. It caches the steps that it has read, until told to forget them."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, *, finds_links: bool = True) -> None:
+        """Without `finds_links` it is quicker, but a step's `shared` names only the items that may have links."""
+        self._store, self._finds_links = store, finds_links
         self._lock = threading.Lock()
         self._cached: dict[str, Step] = {}
         self._run_id: str | None = None
@@ -58,7 +60,7 @@ class Catalog:
 
     def confirm(self, step: Step) -> bool:
         """Returns whether the folder of one of the run's own steps still says the same."""
-        return examine(self._store, step.folder, self._run_id).step == step
+        return self._examine(step.folder, self._run_id).step == step
 
     def scan(self, manifest: Manifest | None, series: str | None = None, *, newest_only: bool = False) -> Listing:
         """Lists the run.
@@ -86,8 +88,8 @@ class Catalog:
 
         def read(name: str) -> Folder:
             if entries[name].is_link:
-                return examine(self._store, name, None)
-            return examine(self._store, name, self._run_id, shadows.get(name, ()))
+                return self._examine(name, None)
+            return self._examine(name, self._run_id, shadows.get(name, ()))
 
         found = {}
         if newest_only and len(set(map(series_of, [*cached, *unread]))) == 1:
@@ -108,6 +110,12 @@ class Catalog:
         if len({step.step for step in steps}) < len(steps):
             steps.sort(key=lambda step: (step.step, step.owned, -len(step.folder), step.folder))
         return Listing(steps, _leftovers(found, shadows), orbax_leftovers, other_series)
+
+    def _examine(self, name: str, run_id: str | None, shadow_tokens: Collection[str] = ()) -> Folder:
+        folder = examine(self._store, name, run_id, shadow_tokens)
+        if self._finds_links and folder.step and folder.step.shared:
+            return folder._replace(step=with_links(self._store, folder.step))
+        return folder
 
     def _subfolders(self) -> dict[str, Entry]:
         return {entry.name: entry for entry in self._store.entries("") if entry.is_folder}

@@ -143,7 +143,7 @@ class Run:
         """
         seconds = math.inf if timeout is None else parse_duration(timeout, "timeout")
         start = None if after is None else parse_count(after, "after", least=-1)
-        return watching.watch(run.Run(self._run.store), start, seconds)
+        return watching.watch(run.Run(self._run.store, finds_links=False), start, seconds)
 
     def record(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Adds metrics to a step. The trainer's `Best` rules count them from its next save on.

@@ -103,11 +103,12 @@ def confirmed_plan(
 
 
 def carry_out(
-    store: Store, decision: Decision, events: History, fence: Callable[[], None]
+    store: Store, decision: Decision, events: History, fence: Callable[[], None], trash: str | None = None
 ) -> tuple[Decision, list[Leftover]]:
     """Takes steps and items out of the run. Returns what was done, and the folders that are left for `delete`.
 
-    A step that cannot be changed stays, with a warning, and does not hold up the others.
+    A step that cannot be changed stays, with a warning, and does not hold up the others. With `trash`, a folder of
+    the run, dropped steps are moved there.
     """
     for verdict in decision.changes:
         step = verdict.step
@@ -118,7 +119,10 @@ def carry_out(
     for verdict in sorted(decision.changes, key=lambda verdict: verdict.action):  # drops make room to thin
         fence()
         try:
-            garbage += _thin(store, verdict, fence) if verdict.action == "thin" else _drop(store, verdict.step, fence)
+            if verdict.action == "thin":
+                garbage += _thin(store, verdict, fence)
+            else:
+                garbage += _drop(store, verdict.step, fence, trash)
         except (StorageError, InsufficientDisk, DamagedCheckpoint, OSError) as error:
             failed.append(Verdict(verdict.step, "keep", ("could not be removed",)))
             warnings.append(f"Step {verdict.step.step} could not be pruned, and the next prune tries again: {error}")
@@ -147,9 +151,15 @@ def shadow_of(store: Store, step: Step) -> str:
     return layout.shadow(step.folder, record.token if record else layout.new_token())
 
 
-def _drop(store: Store, step: Step, fence: Callable[[], None]) -> list[Leftover]:
+def _drop(store: Store, step: Step, fence: Callable[[], None], trash: str | None) -> list[Leftover]:
     shadow = shadow_of(store, step)
     store.delete_tree(shadow)  # a backup that was synced twice can hold both
+    if trash:
+        destination = join(trash, step.folder)
+        if store.entries(destination):  # a step of this number was dropped before
+            destination += f".{layout.new_token()[:8]}"
+        store.commits.move(step.folder, destination, shadow)
+        return []
     folders = store.commits.withdraw(step.folder, shadow)
     _undo_if_superseded(fence, lambda: store.commits.reinstate(step.folder, shadow, layout.RECORD))
     return [Leftover(step.step, tuple(folders))]

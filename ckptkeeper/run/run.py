@@ -38,16 +38,21 @@ _EDIT_PATIENCE = 120.0
 class Run:
     """Reading needs no lock. The methods that change something take the editor's lock themselves."""
 
-    def __init__(self, store: Store, step_name: str | None = None) -> None:
-        """`step_name`, a template or one step's name, picks the series. Without it, the run's folders tell."""
+    def __init__(self, store: Store, step_name: str | None = None, *, finds_links: bool = True) -> None:
+        """`step_name`, a template or one step's name, picks the series. Without it, the run's folders tell.
+
+        Without `finds_links`, listing is quicker, but sums of sizes count shared files again. Never prune that way.
+        """
         self.store, self.step_name = store, step_name
         self.events = History(store, "events")
         self.memory = History(store, "memory")
         self.fence: Callable[[], None] = lambda: None
         """Raises if this process has lost the right to change the run."""
+        self.trash: str | None = None
+        """A folder of the run. If set, steps that are pruned or removed are moved there, and not deleted."""
         self.completeness = CompletenessCheck(store)
         self.manifest_file = ManifestFile(store)
-        self._catalog = Catalog(store)
+        self._catalog = Catalog(store, finds_links=finds_links)
         self._rescored = Rescored(store)
 
     # Reading
@@ -261,7 +266,7 @@ class Run:
         with suppress(InsufficientDisk):  # the index can wait; a full disk needs the prune
             self._reindex([step for step in listing.steps if step.folder not in dropped])
         try:
-            done, garbage = pruning.carry_out(self.store, decision, self.events, fence)
+            done, garbage = pruning.carry_out(self.store, decision, self.events, fence, self.trash)
         finally:
             self._catalog.forget([verdict.step.folder for verdict in decision.changes])
             self.completeness.forget(list(dropped))
