@@ -16,7 +16,7 @@ A path is a folder, or a gs:// or s3:// URL. Stock Orbax's runs work too.
 
 exit status:
   0  done
-  1  damage was found, a state does not fit, or a prune was not carried out
+  1  damage was found, a state does not fit, or a plan was not carried out
   2  a wrong path, flag or file; nothing was changed
   3  the storage failed, or the run is locked or in a newer format
 """
@@ -26,7 +26,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser("ckptkeeper", description="See, check and prune JAX training checkpoints.", epilog=_OVERVIEW)
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
-    for add in (_inspect, _prune, _pins, _adopt, _verify, _preflight, _report):
+    for add in (_inspect, _prune, _pins, _record, _adopt, _copy, _rm, _rewind, _verify, _preflight, _report):
         add(commands)
     commands.add_parser("run", help="run a training program with ckptkeeper in Orbax's place")  # it has its own parser
     if argv and argv[0] in commands.choices:
@@ -104,6 +104,11 @@ def _show_all(parser: Any) -> None:
     parser.add_argument("--all", action="store_true", help="on a terminal, do not fold long lists of steps")
 
 
+def _asks(parser: Any) -> None:
+    parser.add_argument("-n", "--dry-run", action="store_true", help="show the plan, and change nothing")
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask; needed when not on a terminal")
+
+
 def _inspect(commands: Any) -> None:
     parser = _command(
         commands,
@@ -135,8 +140,7 @@ def _prune(commands: Any) -> None:
         ],
     )
     parser.add_argument("paths", metavar="PATH", nargs="*", help="a run, or a folder of runs")
-    parser.add_argument("-n", "--dry-run", action="store_true", help="show the plan, and change nothing")
-    parser.add_argument("-y", "--yes", action="store_true", help="do not ask; needed when not on a terminal")
+    _asks(parser)
     parser.add_argument("--store", action="store_true", help="make the rules the run's policy from now on")
     parser.add_argument("--aside", action="store_true", help="also delete the steps that a rewind or resume set aside")
     parser.add_argument(
@@ -176,6 +180,61 @@ def _adopt(commands: Any) -> None:
     parser.add_argument("steps", metavar="STEP", nargs="*", help="only these steps (default: all)")
     parser.add_argument("-n", "--dry-run", action="store_true", help="show what would be adopted, and change nothing")
     _rules(parser, "These are stored as the run's policy, for the next prune or save to apply.")
+
+
+def _record(commands: Any) -> None:
+    parser = _command(
+        commands,
+        "record",
+        "add metrics to a step",
+        "A running trainer's best rules count them from its next save on.",
+        ["runs/pi0 5000 eval/loss=0.31", "runs/pi0/5000 success=0.8 episodes=50"],
+    )
+    parser.add_argument("path", metavar="PATH", help="a run, or one of its steps")
+    parser.add_argument("words", metavar="[STEP] NAME=VALUE", nargs="+", help="a number, latest or best; the metrics")
+
+
+def _copy(commands: Any) -> None:
+    parser = _command(
+        commands,
+        "copy",
+        "copy a run or steps, to or from a bucket",
+        "Each step is read back and checked before it is committed. Links, pins and the policy are kept, and what is "
+        "there is skipped, so it can be run again. Nothing is deleted or overwritten.",
+        ["runs/pi0 gs://lab/pi0", "runs/pi0 best latest /archive/pi0", "s3://lab/pi0/5000 runs/pi0"],
+    )
+    parser.add_argument("path", metavar="SOURCE", help="a run, a step or a bare checkpoint")
+    parser.add_argument(
+        "words", metavar="[STEP] DESTINATION", nargs="+", help="only these steps; the run to copy into, new or not"
+    )
+    parser.add_argument("--host-budget", metavar="SIZE", help="a ceiling on the memory for buffers (default: auto)")
+
+
+def _rm(commands: Any) -> None:
+    parser = _command(
+        commands,
+        "rm",
+        "delete steps, whatever the policy says",
+        "Shows them, then asks. Pinned steps, and those that are not the run's own, are refused.",
+        ["runs/pi0 3000 4000", "runs/pi0/3000 --yes"],
+    )
+    parser.add_argument("path", metavar="PATH", help="a run, or one of its steps")
+    parser.add_argument("steps", metavar="STEP", nargs="*", help="a number, latest or best")
+    _asks(parser)
+
+
+def _rewind(commands: Any) -> None:
+    parser = _command(
+        commands,
+        "rewind",
+        "make a run resume from an earlier step",
+        "Shows the later steps, asks, and then sets them aside without deleting them. The run must not be training.",
+        ["runs/pi0 7000", "runs/pi0 0 --yes              # start afresh"],
+    )
+    parser.add_argument("path", metavar="PATH", help="a run, or one of its steps")
+    parser.add_argument("step", metavar="STEP", nargs="?", help="a number or best; 0 sets every step aside")
+    _asks(parser)
+    _show_all(parser)
 
 
 def _verify(commands: Any) -> None:

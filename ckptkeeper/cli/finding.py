@@ -63,6 +63,19 @@ def find_steps(place: Located, names: Sequence[str]) -> tuple[Run, list[Step]]:
     raise NoCheckpoint(f"{path} is a checkpoint, but not a step of a run. Nothing ever prunes it.")
 
 
+def named_steps(place: Located, names: Sequence[str], verb: str) -> tuple[Run, list[Step]]:
+    """Like `find_steps`, for a command that changes them by number. There is at least one."""
+    run, steps = find_steps(place, names)
+    if not steps:
+        raise ValueError(f"Name the step to {verb}: a number, latest or best.")
+    for step in steps:
+        if run.find(step.step).folder != step.folder:
+            raise ValueError(
+                f"{run.store.path(step.folder)} has the number of another step. Nothing ever prunes or changes it."
+            )
+    return run, steps
+
+
 def step_at(place: Located) -> Step | None:
     """Returns the step at `place`, or None for a checkpoint outside any run, such as a copy under another name."""
     if place.folder is None or not layout.STEP_NAME.fullmatch(place.folder):

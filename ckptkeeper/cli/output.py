@@ -85,6 +85,10 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def some(names: Sequence[str], most: int = 6) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2 if sys.stdout.isatty() else None, allow_nan=False))
 

@@ -3,19 +3,12 @@
 from argparse import Namespace
 
 from ckptkeeper.cli import output
-from ckptkeeper.cli.finding import find_steps, resolve
+from ckptkeeper.cli.finding import named_steps, resolve
 from ckptkeeper.cli.status import Status
 
 
 def main(arguments: Namespace) -> Status:
-    run, steps = find_steps(resolve(arguments.path), arguments.steps)
-    if not steps:
-        raise ValueError(f"Name the step to {arguments.command}: a number, latest or best.")
-    for step in steps:
-        if run.find(step.step).folder != step.folder:
-            raise ValueError(
-                f"{run.store.path(step.folder)} has the number of another step. Nothing ever prunes it, pinned or not."
-            )
+    run, steps = named_steps(resolve(arguments.path), arguments.steps, arguments.command)
     pinning = arguments.command == "pin"
     for step in steps:
         if pinning:

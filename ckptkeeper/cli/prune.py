@@ -1,11 +1,11 @@
 """`prune`: show the plan, ask, and carry out no more than was shown."""
 
-import sys
 from argparse import Namespace
 from dataclasses import dataclass, field
 from typing import Any
 
 from ckptkeeper.cli import output
+from ckptkeeper.cli.asking import approved
 from ckptkeeper.cli.finding import find_runs, resolve
 from ckptkeeper.cli.options import default_path, read_options, read_rules, require_metrics
 from ckptkeeper.cli.output import count
@@ -154,7 +154,7 @@ def main(arguments: Namespace) -> Status:
     work = [plan for plan in plans if plan.has_work]
     if not arguments.json:
         output.say(_describe(work) + (" This was a dry run." if work and arguments.dry_run else ""), "bold")
-    applied = bool(work) and not arguments.dry_run and _approved(arguments)
+    applied = bool(work) and approved(arguments)
     for plan in work if applied else ():
         try:
             status = max(status, plan.carry_out())
@@ -194,20 +194,6 @@ def _describe(work: list[_Plan]) -> str:
     ]
     listed = ", ".join(text.format(count(number, noun)) for text, number, noun in parts if number)
     return f"Plan: {listed}. Frees {format_size(sum(plan.bytes for plan in work))}." if work else "Nothing to prune."
-
-
-def _approved(arguments: Namespace) -> bool:
-    if arguments.yes:
-        return True
-    if arguments.json or not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
-        sys.stdout.flush()
-        output.complain("Nothing was deleted. Add --yes to carry out this plan.")
-        return False
-    print("Go ahead? [y/N] ", end="", flush=True)
-    if sys.stdin.readline().strip().lower() in ("y", "yes"):
-        return True
-    output.say("Nothing was deleted.")
-    return False
 
 
 def _print_outcome(work: list[_Plan], freed: int, status: Status) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ckptkeeper.cli import output
 from ckptkeeper.cli.output import GAP, Row, count
@@ -17,9 +17,14 @@ _WHY_COLUMNS = 24
 _NAME_COLUMNS = 17
 
 
-def print_steps(survey: Survey, *, plan: bool, unfolded: bool, metrics: Sequence[str] | None = None) -> None:
-    """Prints the table, with a column for the action if this is a `plan`, and otherwise for the state."""
-    verdicts = survey.decision.verdicts
+def print_steps(
+    survey: Survey, *, plan: bool, unfolded: bool, metrics: Sequence[str] | None = None, only: Collection[str] = ()
+) -> None:
+    """Prints the table, with a column for the action if this is a `plan`, and otherwise for the state.
+
+    `only` limits it to these folders.
+    """
+    verdicts = [verdict for verdict in survey.decision.verdicts if not only or verdict.step.folder in only]
     folding = not unfolded and len(verdicts) > _FOLD_FROM and sys.stdout.isatty()
     shown = list(_fold(verdicts)) if folding else [[verdict] for verdict in verdicts]
 
@@ -49,9 +54,8 @@ def print_steps(survey: Survey, *, plan: bool, unfolded: bool, metrics: Sequence
     output.table(header, list(map(Row, rows, styles)), right=range(len(before)))
     if len(shown) < len(verdicts):
         output.say("--all shows every step.", "dim")
-    if hidden and not plan:
-        others = ", ".join(hidden[:6]) + (f" and {len(hidden) - 6} more" if len(hidden) > 6 else "")
-        output.say(f"Other metrics, for --metric: {others}", "dim")
+    if hidden and not (plan or only):
+        output.say(f"Other metrics, for --metric: {output.some(hidden)}", "dim")
 
 
 def explain(verdict: Verdict, survey: Survey, *, plan: bool = False) -> str:

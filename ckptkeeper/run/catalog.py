@@ -21,6 +21,10 @@ class Leftover(NamedTuple):
     step: int
     folders: tuple[str, ...]
 
+    @property
+    def step_folder(self) -> str:
+        return layout.final_name(self.folders[0].partition("/")[0])
+
 
 @dataclass(frozen=True)
 class Listing:

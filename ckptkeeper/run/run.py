@@ -116,10 +116,19 @@ class Run:
         return [step for step in foreign if not series or layout.series_of(step.folder) in series]
 
     def reclaimable(self, listing: Listing) -> list[Leftover]:
-        """Returns the leftovers that cannot be a live writer's save in flight."""
-        if listing.leftovers and self.writer():
-            return [left for left in listing.leftovers if listing.steps and left.step <= listing.steps[-1].step]
-        return listing.leftovers
+        """Returns the leftovers that cannot be in flight: a live writer's save or copy, or an export beside it."""
+        if not (listing.leftovers and self.writer()):
+            return listing.leftovers
+        if not listing.steps:
+            return []
+        newest, readers = listing.steps[-1], pruning.Readers(self.store)
+        return [
+            left
+            for left in listing.leftovers
+            if left.step <= newest.step
+            and layout.series_of(left.step_folder) == layout.series_of(newest.folder)
+            and not readers.are_reading(Step(left.step, left.step_folder))
+        ]
 
     def reading(self, number: int | None) -> AbstractContextManager[object]:
         """Keeps a step from being pruned, if the run is one of ours and can be written to."""
@@ -143,9 +152,11 @@ class Run:
             self.fence()
             yield fence
 
-    def store_policy(self, policy: Keep | None) -> Manifest:
-        """Makes sure that there is a manifest. A policy replaces the stored one; None leaves it."""
+    def store_policy(self, policy: Keep | None, identity: str | None = None) -> Manifest:
+        """Makes sure that there is a manifest, with `identity` if it is new. A policy replaces the stored one."""
         with self.editing():
+            if identity and self.manifest() is None:
+                self.manifest_file.update(run_id=identity)
             before = self.policy()
             if policy is None or policy == before:
                 return self.manifest_file.update()
@@ -154,6 +165,11 @@ class Run:
             log.warning("%s: the retention policy changes from '%s' to '%s'.", self.store.url, before, policy)
         self.note("policy", policy=str(policy), before=before and str(before))
         return manifest
+
+    def reindex(self) -> None:
+        """Brings the manifest's index of steps up to date."""
+        with self.editing():
+            self._reindex(self.listing(fresh=False).steps)
 
     def ignore(self, names: list[str]) -> None:
         """Records that the user has chosen to start afresh beside these files and folders."""

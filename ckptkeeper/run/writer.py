@@ -38,8 +38,15 @@ class Draft(NamedTuple):
 class Writer:
     """Holds the run's lock, and takes each step from `begin` to `commit` or `abort`."""
 
-    def __init__(self, run: Run, policy: Keep | None, patience: float) -> None:
-        """Takes the writer's lease, stores the policy and clears what dead writers left. Prunes no step."""
+    def __init__(
+        self, run: Run, policy: Keep | None, patience: float, *, purpose: str = "open", identity: str | None = None
+    ) -> None:
+        """Takes the writer's lease, stores the policy and clears what dead writers left. Prunes no step.
+
+        Args:
+            purpose: The kind of event that the history gets. Only "open" counts as the start of a job.
+            identity: The id to give the run, if it has none yet.
+        """
         self.run, self._store = run, run.store
         self._deleter = pruning.BackgroundDeleter(run.delete)
         self.newest: Step | None = None
@@ -54,8 +61,8 @@ class Writer:
                 run.manifest_file.set_aside_if_damaged()
             self._step_name = run.step_name = run.step_name or strangers.step_name_in_use(run)
             self._clear_leftovers()
-            run.events.add("open", host=self.lease.holder.host, pid=int(self.lease.holder.pid))
-            run.manifest_file.backup = manifest = run.store_policy(policy)
+            run.events.add(purpose, host=self.lease.holder.host, pid=int(self.lease.holder.pid))
+            run.manifest_file.backup = manifest = run.store_policy(policy, identity)
             self.run_id, self._policy = manifest.run_id, policy_of(manifest)
             run.events.flush()
         except BaseException:
@@ -78,9 +85,9 @@ class Writer:
         """Raises if a run without steps holds what may be someone's training, which starting over would ignore."""
         strangers.check_fresh_start(self.run, self._step_name)
 
-    def begin(self, step: int) -> Draft:
-        """Starts a step, and returns where to write its files."""
-        folder = self._step_name.format(step)
+    def begin(self, step: int, folder: str | None = None) -> Draft:
+        """Starts a step, by default in the folder that continues the run's series. Returns where to write its files."""
+        folder = folder or self._step_name.format(step)
         if self._store.entries(folder):
             self.wait()
             self._clear_leftovers()
@@ -112,15 +119,19 @@ class Writer:
             threads = useful_threads(self._store, len(files), sum(map(len, files.values())))
             map_parallel(lambda key: self._store.write(key, files[key]), list(files), threads)
             self._store.sync([*unsynced, *files])
-            with self.run.editing():
-                if self._store.commits.is_blocked(draft.folder):
-                    raise StepExists(
-                        f"Cannot commit step {draft.step}: something else wrote into {self._store.path(draft.folder)} "
-                        "during the save. Call wait() before adding files to a step, or save them as one of its Items."
-                    )
-                self._store.commits.publish(draft.folder, draft.shadow)
+        self.publish(draft)
         self.run.completeness.trust(draft.folder, record.saved_at)
         self.newest = Step(draft.step, draft.folder)
+
+    def publish(self, draft: Draft) -> None:
+        """Makes a step of a draft whose files are all there, and durable."""
+        with self.writing(draft), self.run.editing():
+            if self._store.commits.is_blocked(draft.folder):
+                raise StepExists(
+                    f"Cannot commit step {draft.step}: something else wrote into {self._store.path(draft.folder)} "
+                    "during the save. Call wait() before adding files to a step, or save them as one of its Items."
+                )
+            self._store.commits.publish(draft.folder, draft.shadow)
 
     def abort(self, draft: Draft) -> None:
         """Removes what a failed save wrote. What cannot be removed now is a leftover."""

@@ -7,7 +7,7 @@ raised as StorageError.
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from ckptkeeper.units import MiB
 
@@ -27,6 +27,8 @@ class File(NamedTuple):
     identity: tuple[int, int] | None = None
     """Equal for hard links to one file, and None where files are never shared."""
     links: int = 1
+    is_link: bool = False
+    """It is a symbolic link, and `size` is that of the link itself."""
 
 
 class Space(NamedTuple):
@@ -99,6 +101,9 @@ class FileOperations(Protocol):
 
     def replace(self, key: str, data: bytes, expected: bytes | None) -> bool:
         """Swaps a file's content, atomically and durably, if it is `expected` (None: absent). False if it is not."""
+
+    def replace_from(self, key: str, file: BinaryIO, size: int) -> None:
+        """Creates or replaces a file of any size, atomically. Only one process may write `key` at a time."""
 
     def touch(self, key: str) -> None:
         """Advances `modified`. Never brings back a file that was deleted."""

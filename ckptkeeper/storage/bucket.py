@@ -106,6 +106,13 @@ class BucketStore:
         stored = self._service.put(self._name(key), io.BytesIO(data), len(data), version)
         return stored or self._current(key)[0] == data  # a retry is refused if its first try landed
 
+    def replace_from(self, key: str, file: BinaryIO, size: int) -> None:
+        version = None
+        with suppress(FileNotFoundError):  # an empty object has no first byte to ask for
+            version = self._service.get(self._name(key), 0, 1 if self.size(key) else None)[1]
+        if not self._service.put(self._name(key), file, size, version):
+            self._require_same(key, file)
+
     def touch(self, key: str) -> None:
         content, version = self._service.get(self._name(key))
         if not self._service.put(self._name(key), io.BytesIO(content), len(content), version):

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 import psutil
 import tenacity
@@ -144,7 +144,7 @@ class LocalStore:
                     continue
                 with suppress(FileNotFoundError):
                     info = os.lstat(self.path(key))
-                    files.append(File(key, info.st_size, (info.st_dev, info.st_ino), info.st_nlink))
+                    files.append(File(key, info.st_size, (info.st_dev, info.st_ino), info.st_nlink, entry.is_link))
         return files
 
     @_retried
@@ -225,6 +225,20 @@ class LocalStore:
             self.delete(draft)
         uncached.sync(os.path.dirname(self.path(key)))
         return True
+
+    @_retried
+    def replace_from(self, key: str, file: BinaryIO, size: int) -> None:
+        draft = f"{key}.ckptkeeper-draft"  # always the same, so that the next try clears what a kill has left
+        file.seek(0)
+        try:
+            self.delete(draft)
+            with self._create(draft) as descriptor:
+                while block := file.read(4 * MiB):
+                    uncached.append(descriptor, memoryview(block))
+            uncached.sync(self.path(draft))
+            os.replace(self.path(draft), self.path(key))
+        finally:
+            self.delete(draft)
 
     @_retried
     def touch(self, key: str) -> None:

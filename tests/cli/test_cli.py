@@ -16,7 +16,20 @@ import ckptkeeper as ck
 from ckptkeeper.cli.arguments import parse_arguments
 from ckptkeeper.format.checksums import encode_document
 
-COMMANDS = ["inspect", "prune", "pin", "unpin", "adopt", "verify", "preflight", "report"]
+COMMANDS = [
+    "record",
+    "copy",
+    "rm",
+    "rewind",
+    "inspect",
+    "prune",
+    "pin",
+    "unpin",
+    "adopt",
+    "verify",
+    "preflight",
+    "report",
+]
 READERS = [
     ["inspect"],
     ["inspect", "latest"],
@@ -76,7 +89,7 @@ def test_the_version_is_shown():
 def test_a_wrong_path_gets_one_line_and_changes_nothing(runs, command):
     before = snapshot(runs)
     for name, cause in {"absent": "does not exist", "empty": "is empty", "notes.txt": "is a file"}.items():
-        assert f"{runs / name} {cause}" in refusal(command, runs / name)
+        assert f"{runs / name} {cause}" in refusal(command, runs / name, *["a=1"] * (command in ("record", "copy")))
     assert "empty" in refusal(command, "")
     assert "ftp" in refusal(command, "ftp://127.0.0.1/run")
     assert snapshot(runs) == before
