@@ -21,10 +21,11 @@ from ckptkeeper.triggers.workers import worker_init_fn
 
 if TYPE_CHECKING:
     from ckptkeeper.arrays.items import Items
+    from ckptkeeper.exporting.state import save
     from ckptkeeper.keeper import Keeper
     from ckptkeeper.restoring.loading import load
+    from ckptkeeper.run.facade import Run
     from ckptkeeper.saving.reports import SaveHandle, SaveReport
-    from ckptkeeper.saving.standalone import save
 
 __all__ = [
     "Best",
@@ -38,6 +39,7 @@ __all__ = [
     "NewerFormat",
     "NoCheckpoint",
     "Preempted",
+    "Run",
     "RunLocked",
     "SaveHandle",
     "SaveReport",
@@ -49,14 +51,15 @@ __all__ = [
     "worker_init_fn",
 ]
 
-# These import JAX, which the command line and data workers must not wait for.
+# These import JAX or NumPy, which the command line and data workers must not wait for.
 _LAZY = {
     "Items": "arrays.items",
     "Keeper": "keeper",
+    "Run": "run.facade",
     "SaveHandle": "saving.reports",
     "SaveReport": "saving.reports",
     "load": "restoring.loading",
-    "save": "saving.standalone",
+    "save": "exporting.state",
 }
 
 

@@ -39,7 +39,7 @@ def inspect_step(place: Located, step: Step | None, depth: int | None, as_json: 
             ("Metrics", ", ".join(f"{name}={metric(step, name)}" for name in step.metrics) if step else None),
             ("Arrays", f"{format_size(size)} in {count(len(arrays), 'array')}"),
             ("Mesh", "; ".join(meshes)),
-            ("Checksums", "CRC32C" if checkpoint.checksummed else "none: stock Orbax wrote this step"),
+            ("Checksums", "CRC32C" if checkpoint.checksummed else "none in this format"),
         ]
     )
     output.say()

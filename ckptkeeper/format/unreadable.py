@@ -7,17 +7,14 @@ from ckptkeeper.errors import StorageError
 from ckptkeeper.storage import Store
 
 _LFS_HEADER = b"version https://git-lfs"
+_PICKLE_STARTS = [bytes([0x80, protocol]) for protocol in range(2, 6)]
 _LFS_SIZES = range(120, 160)  # a version line, a SHA-256 and a size
 
-_SAFETENSORS = "a safetensors file. Read it with safetensors.flax.load_file"
 _PYTORCH = "a PyTorch file. Read it with torch.load(weights_only=True)"
 _NUMPY = "a NumPy file. Read it with numpy.load"
-_MSGPACK = "a Flax msgpack file. Read it with flax.serialization.msgpack_restore"
 _PICKLE = "a pickle, which can run code when it is read. If you trust it, read it with pickle.load"
 _ARCHIVE = "an archive. Unpack it"
 _BY_SUFFIX = {
-    ".safetensors": _SAFETENSORS,
-    ".msgpack": _MSGPACK,
     ".eqx": "an Equinox file. Read it with equinox.tree_deserialise_leaves",
     **dict.fromkeys((".pt", ".pth", ".bin"), _PYTORCH),
     **dict.fromkeys((".npy", ".npz"), _NUMPY),
@@ -25,27 +22,26 @@ _BY_SUFFIX = {
     **dict.fromkeys((".tar", ".tgz", ".gz", ".zip"), _ARCHIVE),
 }
 
-OLD_ORBAX = (
-    "is in Orbax's early layout, which keeps the tree and some of its values in the msgpack file `checkpoint`. "
-    "Restore it with the version of Orbax that wrote it, and save the result with a Keeper."
-)
-
 
 def explain(store: Store) -> str | None:
     """What the root of `store` is, if it is a file, or a folder of weights in another format."""
     parent, name = store.split()
     entries = store.entries("")
     if not entries and name and parent.exists(name):
-        refuse_lfs_pointers(parent, [name])
-        what = _format_of(name)
-        return f"{store.url} is {what or 'a file'}. ckptkeeper reads only the folders that it or Orbax wrote."
+        return describe_file(parent, name)
     files = sorted(entry.name for entry in entries if not entry.is_folder)
-    if "checkpoint" in files:
-        return f"{store.url} {OLD_ORBAX}"
     for file in files:
         if what := _format_of(file):
             return f"{store.url} has no Orbax or ckptkeeper checkpoint. Its {file} is {what}."
     return None
+
+
+def describe_file(store: Store, key: str) -> str:
+    """Says what a file that cannot be read is. Raises StorageError if it is a Git LFS pointer."""
+    refuse_lfs_pointers(store, [key])
+    is_pickle = store.read(key, 0, 2) in _PICKLE_STARTS
+    what = _format_of(key) or (_PICKLE if is_pickle else "a file in an unknown format")
+    return f"{store.path(key)} is {what}. ckptkeeper reads its own checkpoints, Orbax's, Flax's and safetensors."
 
 
 def refuse_lfs_pointers(store: Store, keys: Iterable[str]) -> None:
@@ -67,6 +63,4 @@ def refuse_lfs_pointers_below(store: Store, folder: str) -> None:
 
 
 def _format_of(name: str) -> str | None:
-    if name.startswith("checkpoint_") and name.rpartition("_")[2].isdigit():
-        return _MSGPACK
     return _BY_SUFFIX.get(PurePosixPath(name).suffix.lower())

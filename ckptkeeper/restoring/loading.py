@@ -4,8 +4,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+
 from ckptkeeper.config.settings import Settings
+from ckptkeeper.format.foreign.safetensors import SafetensorsCheckpoint
 from ckptkeeper.format.reading import Checkpoint
+from ckptkeeper.format.selecting import Rename
 from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.restoring import filling, fitting, initial
@@ -21,6 +25,7 @@ from ckptkeeper.units import Size
 log = logging.getLogger("ckptkeeper")
 
 _ALONE = Cluster()
+_own_writers: set[str] = set()
 
 
 def load(
@@ -29,6 +34,7 @@ def load(
     *,
     step: StepChoice = None,
     subtree: str | None = None,
+    rename: Rename = None,
     shardings: Any = None,
     partial: bool = False,
     cast: bool = False,
@@ -41,10 +47,13 @@ def load(
     """Returns a saved state, without a Keeper. It works beside a live trainer, and on read-only storage.
 
     Args:
-        path: A run, a step or an item, written by ckptkeeper or by stock Orbax.
+        path: A run, a step or an item, written by ckptkeeper, Orbax or Flax; a safetensors file; or the folder of a
+            Hugging Face model.
         target: A state, real or abstract, whose structure the result takes. Without one, dicts and lists.
         step: For a run: a number, "latest" (the default) or "best".
         subtree: Restores only what is below a path such as "params/llm". The target describes that part.
+        rename: Maps stored paths, with keys joined by "/", to the target's. It is a function, or a dict from regular
+            expressions, which must match a whole path, to paths that may refer to their groups.
         shardings: One sharding, or a tree of them that is a prefix of the state.
         partial: Skips stored leaves that the target lacks, and keeps the target's leaves that were not stored.
         cast: Converts leaves to the target's dtypes.
@@ -69,16 +78,40 @@ def load(
     """
     store, folder, item = locate(open_store(path))
     preflight = Preflight(store, Settings.parse({"host_budget": host_budget, "memory_limit": memory_limit}))
-    options, outline, run = Options(shardings, partial, cast, dtype, numpy, in_place), Target(target), Run(store)
+    options, outline, run = (
+        Options(shardings, partial, cast, dtype, numpy, in_place, rename),
+        Target(target),
+        Run(store),
+    )
+    may_differ = folder is None and step in (None, "latest", "best") and _may_change_between_processes(run)
 
     def read(checkpoint: Checkpoint) -> Any:
-        return restore(checkpoint, outline, options, preflight, item=item, subtree=subtree)
+        return restore(checkpoint, outline, options, preflight, item=item, subtree=subtree, may_differ=may_differ)
 
     if folder is None:
         return read_step(run, step, read).value
     if step not in (None, "latest", step_number(folder)):
         raise ValueError(f"{store.path(folder)} is a single step, so step={step!r} cannot be chosen from it.")
     return read_folder(run, folder, read)
+
+
+def note_own_writer(run: Run) -> None:
+    """Records that the run's present writer belongs to this job, though perhaps to another of its processes."""
+    writer = run.writer()
+    if writer:
+        _own_writers.add(writer.key)
+
+
+def _may_change_between_processes(run: Run) -> bool:
+    """This job's own Keeper cannot begin a save while one of its processes is in `load`, but it can finish one."""
+    is_alone = not jax.distributed.is_initialized() or jax.process_count() == 1
+    writer = None if is_alone else run.writer()
+    return writer is not None and (writer.key not in _own_writers or _is_saving(run))
+
+
+def _is_saving(run: Run) -> bool:
+    listing = run.listing()
+    return any(not listing.steps or left.step > listing.steps[-1].step for left in listing.leftovers)
 
 
 def restore(
@@ -91,16 +124,31 @@ def restore(
     item: str | None = None,
     subtree: str | None = None,
     resuming: bool = False,
+    may_differ: bool = False,
 ) -> Any:
     """Matches `target` against an open checkpoint, and reads the result.
 
     When `resuming`, the target is an initial state, which gives up its JAX arrays if two states do not fit.
     The processes of `cluster` share the checking of the files that are not chunks, so they must share their errors.
+    If their checkpoints `may_differ`, no array may span processes.
     """
-    path, foreign = checkpoint.path, not checkpoint.checksummed
+    path, foreign, flat = checkpoint.path, not checkpoint.checksummed, isinstance(checkpoint, SafetensorsCheckpoint)
     request = Request(
-        path, checkpoint.items, target, options, item=item, subtree=subtree, resuming=resuming, foreign=foreign
+        path,
+        checkpoint.items,
+        target,
+        options,
+        item=item,
+        subtree=subtree,
+        resuming=resuming,
+        foreign=foreign,
+        flat=flat,
     )
+    if may_differ and any(plan.sharding and not plan.sharding.is_fully_addressable for plan in request.arrays):
+        raise ValueError(
+            f"{checkpoint.store.url} is being written, so the processes of this job might each choose another step. "
+            "Give them all the same step=NUMBER, or use Keeper.restore, which makes them agree."
+        )
     _report_gaps(path, request, resuming)
     if resuming:
         for slot in (plan.slot for plan in request.arrays):

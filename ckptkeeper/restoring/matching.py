@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, Sharding
 from ckptkeeper.arrays import devices, kinds, shardings
 from ckptkeeper.format import chunks
 from ckptkeeper.format.contents import Leaf
+from ckptkeeper.format.selecting import Rename
 from ckptkeeper.restoring.targets import Slot
 
 Remedy = Literal["partial", "cast", "shape"] | None
@@ -27,6 +28,7 @@ class Options:
     dtype: Any = None
     numpy: bool = False
     in_place: bool = False
+    rename: Rename = None
 
 
 @dataclass(slots=True, eq=False)

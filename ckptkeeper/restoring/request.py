@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from ckptkeeper.arrays import shardings, tree
 from ckptkeeper.arrays.items import Items
-from ckptkeeper.errors import NoCheckpoint, StateMismatch, bulleted
+from ckptkeeper.errors import StateMismatch, bulleted
+from ckptkeeper.format import selecting
 from ckptkeeper.format.contents import DEFAULT_ITEM, EMPTY_KINDS, Item, Leaf, label
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.restoring.matching import ArrayPlan, Difference, LeafMatcher, Options, Remedy
@@ -50,20 +51,27 @@ class Request:
         subtree: str | None = None,
         resuming: bool = False,
         foreign: bool = False,
+        flat: bool = False,
     ) -> None:
-        """When `resuming`, the target is an initial state, and must cover every tree. Orbax wrote a `foreign` step."""
+        """When `resuming`, the target is an initial state, and must cover every tree.
+
+        Orbax wrote a `foreign` step. In a `flat` checkpoint, a name like `a.b` may stand for the path `a/b`.
+        """
         self.arrays: list[ArrayPlan] = []
         self.missing: dict[tree.Path, Slot] = {}
         """The target's leaves that the step lacks, by their paths in the target."""
         self.unused: list[str] = []
         """The names of the stored leaves that the target lacks."""
         self._path, self._stored, self._options, self._resuming = path, stored, options, resuming
+        self._flat, self._renamer = flat, selecting.Renamer(options.rename)
+        self._originals: dict[tuple[str, tree.Path], Leaf] = {}
+        """The stored leaves, by their items and the paths that `rename` gave them."""
         self._matcher = LeafMatcher(options, resuming)
         self._shardings = shardings.by_path(options.shardings)
         self._unused_shardings = set(self._shardings) - {()}
         self._problems: list[tuple[str, Remedy]] = []
 
-        item, self._subtree = self._split_subtree(item, subtree)
+        item, self._subtree = selecting.split_subtree(path, stored, item, subtree)
         self._single_item = item or self._implied_item(target, foreign)
         self._container: Callable[..., Any] = dict if target.whole else Items
         targets = self._item_targets(target)
@@ -79,16 +87,6 @@ class Request:
         return built[self._single_item] if self._single_item else self._container(**built)
 
     # Which items
-
-    def _split_subtree(self, item: str | None, subtree: str | None) -> tuple[str | None, str]:
-        """Returns the item and the path in it, since a subtree's path may start with its item."""
-        stored, path = self._stored, (subtree or "").strip("/")
-        if path and item is None:
-            first, _, rest = path.partition("/")
-            item, path = (first, rest) if first in stored or len(stored) > 1 else (next(iter(stored)), path)
-        if item is not None and item not in stored:
-            raise NoCheckpoint(f"{self._path} has no item {item!r}. Its items are {sorted(stored)}.")
-        return item, path
 
     def _implied_item(self, target: Target, foreign: bool) -> str | None:
         """The step's only item, if the result is that item itself and not a collection of items."""
@@ -123,7 +121,7 @@ class Request:
             if target and any(slot.shape for slot in target.slots):
                 self._problem(f"item {name!r}: JSON in the checkpoint, but arrays in the target")
             return self._with_new_keys(lambda sources: sources.checkpoint.read_json(name), target)
-        leaves = self._below_subtree(item.leaves)
+        leaves = self._renamed(name, selecting.below_subtree(self._path, item.leaves, self._subtree))
         # A JSON value may have grown freely, and is stored as a tree once it holds an array or a NumPy number.
         if target is None or target.is_none or (target.is_json and (self._resuming or target.is_stateless)):
             return self._with_new_keys(self._as_saved(name, leaves, prefix), target)
@@ -147,19 +145,29 @@ class Request:
             return lambda sources: _merged(target.as_given(), saved(sources))
         return saved
 
-    def _below_subtree(self, leaves: list[Leaf]) -> list[Leaf]:
-        if not self._subtree:
+    def _renamed(self, item: str, leaves: list[Leaf]) -> list[Leaf]:
+        """The leaves under the paths that `rename` gives them. Each is still read from where it was stored."""
+        if self._options.rename is None:
             return leaves
-        found = []
-        for leaf in leaves:
-            for depth in range(1, len(leaf.path) + 1):  # a key may have a slash of its own
-                if "/".join(leaf.path[:depth]) == self._subtree:
-                    found.append(_below(leaf, depth))
-                    break
-        if not found:
-            tops = sorted({leaf.path[0] for leaf in leaves if leaf.path})
-            raise NoCheckpoint(f"{self._path} has no subtree {self._subtree!r}. Its tree starts with {tops}.")
-        return found
+        variables, renamed = selecting.variables(leaf.path for leaf in leaves), []
+        for leaf in (leaf for leaf in leaves if leaf.kind not in EMPTY_KINDS):
+            path = self._renamer(leaf.path, leaf.path in variables)
+            first = self._originals.setdefault((item, path), leaf)
+            if first is not leaf:
+                self._problem(f"rename gives both {label(item, first.path)} and {label(item, leaf.path)} one path")
+            renamed.append(leaf if path == leaf.path else replace(leaf, path=path, keys="n" * len(path)))
+        for leaf in renamed:
+            for outer in (leaf.path[:depth] for depth in range(len(leaf.path))):
+                if (item, outer) in self._originals:
+                    self._problem(f"rename puts {label(item, leaf.path)} inside the leaf {label(item, outer)}")
+        # A list that lost or gained members by name would be a mixture, so it becomes a dict.
+        touched = {
+            x.path[:depth] for x in renamed if x is not self._originals[item, x.path] for depth in range(len(x.path))
+        }
+        return [
+            replace(x, keys="".join("n" if x.path[:at] in touched else key for at, key in enumerate(x.keys)))
+            for x in renamed
+        ]
 
     # One tree. `prefix` is the path from the root of the target, and of the `shardings` argument, to the tree.
 
@@ -176,6 +184,7 @@ class Request:
         grown = self._grown_containers(leaves, target)
         stored = {leaf.path: leaf for leaf in leaves if leaf.kind not in EMPTY_KINDS}
         parts: list[_Part] = []
+        paths = self._stored_paths(list(stored), [slot.path for slot in target.slots if slot.kind != "other"])
         for slot in target.slots:
             self._sharding_given(prefix + slot.path)  # marks it as used
             if slot.path in grown:
@@ -186,13 +195,29 @@ class Request:
                 parts.append(_constant(slot.value()))
                 if slot.value() is ...:  # Orbax's mark for a leaf to skip
                     stored.pop(slot.path, None)
-            elif slot.path in stored:
-                parts.append(self._leaf(item, stored.pop(slot.path), prefix, slot))
+            elif paths.get(slot.path) in stored:
+                parts.append(self._leaf(item, stored.pop(paths[slot.path]), prefix, slot))
             else:
                 parts.append(self._leave_unfilled(item, slot, prefix + slot.path))
         for path in stored:
             self._leave_unused(label(item, path))
         return lambda sources: target.treedef.unflatten(_built(parts, sources))
+
+    def _stored_paths(self, stored: list[tree.Path], wanted: list[tree.Path]) -> dict[tree.Path, tree.Path]:
+        """Pairs the target's paths with stored ones: the same path, or else another spelling of it."""
+        same = set(stored).intersection(wanted)
+        paths = {path: path for path in same}
+        if len(same) == len(wanted):
+            return paths
+        # `rename` cannot tell a slash in a key from one between keys.
+        separators = ["\0", *"/" * (self._options.rename is not None), *"." * self._flat]
+        for separator in separators:
+            taken = set(paths.values())
+            free = {text: path for path, text in _other_spellings(stored, separator).items() if path not in taken}
+            for path, text in _other_spellings(wanted, separator).items():
+                if path not in paths and text in free:
+                    paths[path] = free.pop(text)
+        return paths
 
     def _grown_containers(self, leaves: list[Leaf], target: TargetTree) -> dict[tree.Path, list[Leaf]]:
         """What was saved in the lists and dicts that are still empty in an initial state, by their paths."""
@@ -201,17 +226,18 @@ class Request:
         for leaf in leaves if empty else ():
             for depth in range(len(leaf.path)):
                 if leaf.path[:depth] in empty:
-                    grown.setdefault(leaf.path[:depth], []).append(_below(leaf, depth))
+                    grown.setdefault(leaf.path[:depth], []).append(selecting.below(leaf, depth))
         return grown
 
     def _leaf(self, item: str, leaf: Leaf, prefix: tree.Path, slot: Slot | None = None) -> _Part:
         try:
-            matched = self._matcher.match(item, leaf, slot, self._sharding_given(prefix + leaf.path))
+            matched = self._matcher.match(item, leaf, slot, self._sharding_given(prefix + (slot or leaf).path))
         except Difference as difference:
             self._problem(f"{label(item, leaf.path)}: {difference}", difference.remedy)
             return _constant(None)
         if isinstance(matched, str):
             return _constant(matched)
+        matched.leaf = self._originals.get((item, leaf.path), leaf)
         self.arrays.append(matched)
         return matched
 
@@ -248,6 +274,8 @@ class Request:
         if self._problems:
             problems, remedies = zip(*self._problems, strict=True)
             advice = " ".join(text for remedy, text in _ADVICE.items() if remedy in remedies)
+            if self._renamer.unused:
+                advice += f" These patterns of rename match no whole path: {', '.join(self._renamer.unused)}"
             raise StateMismatch(bulleted(f"{self._path} does not match the target:", list(problems), advice))
 
 
@@ -259,9 +287,10 @@ def _built(parts: list[_Part], sources: Sources) -> list[Any]:
     return [sources.arrays[part] if isinstance(part, ArrayPlan) else part(sources) for part in parts]
 
 
-def _below(leaf: Leaf, depth: int) -> Leaf:
-    """The leaf as seen from `depth` levels down its path."""
-    return replace(leaf, path=leaf.path[depth:], keys=leaf.keys[depth:], above=leaf.above + leaf.path[:depth])
+def _other_spellings(paths: list[tree.Path], separator: str) -> dict[tree.Path, str]:
+    """Each path as one text, without the `value` that tells an NNX state from its pure dict."""
+    variables = selecting.variables(paths)
+    return {path: separator.join(path[:-1] if path in variables else path) for path in paths}
 
 
 def _merged(initial: Any, saved: Any) -> Any:

@@ -13,11 +13,12 @@ from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.restoring import initial
-from ckptkeeper.restoring.loading import restore
+from ckptkeeper.restoring.loading import note_own_writer, restore
 from ckptkeeper.restoring.matching import Options
 from ckptkeeper.restoring.request import Request
 from ckptkeeper.restoring.targets import Target, is_initializer
 from ckptkeeper.run.divergence import rewind_advice
+from ckptkeeper.run.flax_files import readable_steps
 from ckptkeeper.run.opening import StepChoice, read_step
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import Step
@@ -33,6 +34,8 @@ class Resumer:
     def __init__(self, store: Store, writer: Writer | None, cluster: Cluster, preflight: Preflight) -> None:
         self._store, self._writer, self._cluster, self._preflight = store, writer, cluster, preflight
         self._run = writer.run if writer else Run(store)
+        if cluster.processes > 1:
+            note_own_writer(self._run)
         self._unchecked: tuple[Target, Options] | None = None
         """What the last resume was given, until a save has been compared with it. It holds no array."""
 
@@ -84,7 +87,7 @@ class Resumer:
 
     def _has_steps(self) -> bool:
         """Warns if the step that the run saved last has gone. Raises beside checkpoints that are not steps."""
-        steps, manifest = self._run.listing().steps, self._run.manifest()
+        steps, manifest = readable_steps(self._run), self._run.manifest()
         last_saved = max(manifest.steps if manifest else (), default=-1)
         if last_saved > (steps[-1].step if steps else -1):
             log.warning("Step %d of %s has gone, and ckptkeeper did not delete it.", last_saved, self._store.url)

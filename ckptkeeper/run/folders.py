@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ckptkeeper.errors import DamagedCheckpoint, StorageError
 from ckptkeeper.format.checksums import DOCUMENT_LIMIT
 from ckptkeeper.format.contents import CONTENTS, DEFAULT_ITEM
+from ckptkeeper.format.foreign.recognizing import MSGPACK_FILE
 from ckptkeeper.format.orbax_files import METRICS_FILE, METRICS_ITEM, SIGNATURE, STEP_METADATA, TREE_METADATA
 from ckptkeeper.run import layout
 from ckptkeeper.run.documents import read_record
@@ -16,7 +17,7 @@ from ckptkeeper.run.metrics import flatten_metrics
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import MARKER, Entry, Store, join
 
-TREE_FILES = (TREE_METADATA, "checkpoint")
+TREE_FILES = (TREE_METADATA, MSGPACK_FILE)
 """Orbax describes a tree in one of these files. The second is from its early versions."""
 
 
@@ -79,9 +80,7 @@ def _examine(store: Store, folder: str, run_id: str | None, shadow_tokens: Colle
             return Folder()
         owned = (record.run_id, record.folder) == (run_id, folder)
         undeleted = [e.name for e in entries if e.name in record.dropped_items and e.is_folder and not e.is_link]
-        return Folder(
-            _from_record(store, record, folder, owned, pinned), undeleted_items=tuple(undeleted) if owned else ()
-        )
+        return Folder(_from_record(record, folder, owned, pinned), undeleted_items=tuple(undeleted) if owned else ())
     if ours:
         damage = damage or f"{store.path(join(folder, RECORD))} is missing."
         return Folder(Step(number_of(folder), folder, owned=False, pinned=pinned, damage=damage))
@@ -108,10 +107,7 @@ def _is_orbax_step(store: Store, folder: str, entries: list[Entry]) -> bool:
     return any(store.exists(join(item, file)) for file in TREE_FILES for item in items)
 
 
-def _from_record(store: Store, record: Record, folder: str, owned: bool, pinned: bool) -> Step:
-    # A copy of a run may have broken its hard links, so only the disk can say what is shared.
-    files = {item: store.walk(join(folder, item)) for item in record.shared.keys() & record.items.keys()}
-    shared = {item: {str(file.identity): file.size for file in files[item] if file.identity} for item in files}
+def _from_record(record: Record, folder: str, owned: bool, pinned: bool) -> Step:
     return Step(
         number_of(folder),
         folder,
@@ -123,8 +119,8 @@ def _from_record(store: Store, record: Record, folder: str, owned: bool, pinned:
         metrics=record.metrics,
         nan_leaves=record.nan_leaves,
         nonfinite=record.nonfinite,
-        items=record.items | {item: sum(file.size for file in files[item]) for item in files},
-        shared=shared,
+        items=record.items,
+        shared={item: {} for item in record.shared if item in record.items},
     )
 
 

@@ -10,17 +10,20 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from ckptkeeper.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint, bulleted
+from ckptkeeper.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint, StateMismatch, bulleted
 from ckptkeeper.format import bare, unreadable
+from ckptkeeper.format.checksums import reread_if_damaged
 from ckptkeeper.format.contents import CONTENTS, DEFAULT_ITEM
+from ckptkeeper.format.foreign.recognizing import INDEX_SUFFIX, MSGPACK_FILE, SHARD_NAME, SUFFIX, file_format
 from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
 from ckptkeeper.run import layout
 from ckptkeeper.run.documents import read_record, require_record
-from ckptkeeper.run.folders import written_by_us
+from ckptkeeper.run.flax_files import readable_steps
+from ckptkeeper.run.folders import TREE_FILES, written_by_us
 from ckptkeeper.run.retention import rank
 from ckptkeeper.run.run import Run, describe_steps
 from ckptkeeper.run.step import Step
-from ckptkeeper.storage import Store, join
+from ckptkeeper.storage import Entry, Store, join
 
 if TYPE_CHECKING:
     from ckptkeeper.format.reading import Checkpoint
@@ -37,7 +40,7 @@ _MOST_PRUNED = 20
 
 
 class Located(NamedTuple):
-    """A run, a step in it, or an item of that step. A step on its own counts as being in the folder above it."""
+    """A run, a step in it, or an item of that step. A lone step or file counts as being in the folder above it."""
 
     store: Store
     folder: str | None = None
@@ -143,7 +146,7 @@ def choose(run: Run, choice: StepChoice, among: StepFilter = None) -> Step:
         newest = run.newest() if choice in (None, "latest") and not among else None
         if newest and not newest.damage:
             return newest
-        steps = list(filter(among, run.listing(fresh=choice == "best").steps))
+        steps = list(filter(among, readable_steps(run, fresh=choice == "best")))
     except DamagedCheckpoint:
         unreadable.refuse_lfs_pointers(run.store, [layout.MANIFEST])
         raise
@@ -174,14 +177,19 @@ def locate(store: Store) -> Located:
     parent, name = store.split()
     if layout.TEMPORARY in name:
         raise NoCheckpoint(f"{store.url} is an unfinished or half-deleted step. Give the run's folder instead.")
-    if layout.MANIFEST in names or not names:
+    if not names:
+        file = _file_or_index(parent, name)
+        return Located(parent, file) if file_format(parent, file) else Located(store)
+    if layout.MANIFEST in names:
         return Located(store)
     if not names & {layout.RECORD, CONTENTS} and (parent.exists(layout.RECORD) or parent.exists(CONTENTS)):
         return Located(*parent.split(), name)
-    if names & {layout.RECORD, CONTENTS, STEP_METADATA, TREE_METADATA}:
+    if names & {layout.RECORD, CONTENTS, STEP_METADATA, TREE_METADATA} or _is_model(store, "", entries):
+        return Located(parent, name)
+    if MSGPACK_FILE in names and file_format(store, MSGPACK_FILE) == "msgpack":
         return Located(parent, name)
     folders = [entry.name for entry in entries if entry.is_folder]
-    if not any(map(layout.STEP_NAME.fullmatch, folders)) and any(store.exists(join(f, TREE_METADATA)) for f in folders):
+    if not any(map(layout.STEP_NAME.fullmatch, folders)) and any(_is_tree(store, one) for one in folders):
         return Located(parent, name)
     return Located(store)
 
@@ -196,9 +204,51 @@ def open_step(store: Store, folder: str) -> "Checkpoint":
     if record and record.contents_crc32c is not None:
         store = bare.as_step_if_bare(store, folder) if list(record.items) == [DEFAULT_ITEM] else store
         return OwnCheckpoint(store, folder, record.contents_crc32c, record.items)
+    return _open_foreign(store, folder, tuple(record.dropped_items) if record else ())
+
+
+def _open_foreign(store: Store, path: str, dropped: tuple[str, ...]) -> "Checkpoint":
+    from ckptkeeper.format.foreign import msgpack, raw, safetensors
+
+    if store.exists(path):
+        kind = file_format(store, path)
+        if kind == "safetensors":
+            return safetensors.SafetensorsCheckpoint(store, path, path)
+        if kind is None and store.size(path):
+            raise StateMismatch(unreadable.describe_file(store, path))
+        return raw.RawCheckpoint(store, path, *reread_if_damaged(lambda: msgpack.read_tree(store, path)))
+    entries = store.entries(path)
+    if _is_model(store, path, entries):
+        file = safetensors.file_in(store, path, [entry.name for entry in entries if not entry.is_folder])
+        return safetensors.SafetensorsCheckpoint(store, path, file)
     from ckptkeeper.format.foreign.checkpoint import ForeignCheckpoint  # tensorstore is slow to import
 
-    return ForeignCheckpoint(store, folder, tuple(record.dropped_items) if record else ())
+    return ForeignCheckpoint(store, path, dropped)
+
+
+def _file_or_index(store: Store, name: str) -> str:
+    """An export in shards goes by the name that one file would have had."""
+    return name.removesuffix(SUFFIX) + INDEX_SUFFIX if name.endswith(SUFFIX) and not store.exists(name) else name
+
+
+def _is_tree(store: Store, folder: str) -> bool:
+    return store.exists(join(folder, TREE_METADATA)) or file_format(store, join(folder, MSGPACK_FILE)) == "msgpack"
+
+
+def _is_model(store: Store, folder: str, entries: list[Entry]) -> bool:
+    """Whether a folder is a model in safetensors files. Stray weights must not hide the steps or runs beside them."""
+    files = {entry.name for entry in entries if not entry.is_folder}
+    if not any(name.endswith((SUFFIX, INDEX_SUFFIX)) for name in files) or files & {STEP_METADATA, *TREE_FILES}:
+        return False
+    folders = [entry.name for entry in entries if entry.is_folder and not entry.name.startswith(".")]
+    if folders and not any(
+        name == "config.json" or name.endswith(INDEX_SUFFIX) or SHARD_NAME.fullmatch(name) for name in files
+    ):
+        return False
+    below = (entry.name for name in folders for entry in store.entries(join(folder, name)))
+    return not any(layout.STEP_NAME.fullmatch(name) for name in (*folders, *files)) and not any(
+        name in (layout.MANIFEST, *TREE_FILES) or name.isdigit() for name in below
+    )
 
 
 def _on_primary(cluster: "Cluster | None", topic: str, action: Callable[[], Any]) -> Any:
@@ -207,7 +257,7 @@ def _on_primary(cluster: "Cluster | None", topic: str, action: Callable[[], Any]
 
 def _newest_unthinned(run: Run, among: StepFilter, below: int | None) -> Step | None:
     """The next step for a fallback to try. None if there is none left, or the run is empty."""
-    steps = list(filter(among, run.listing(fresh=False).steps))
+    steps = list(filter(among, readable_steps(run, fresh=False)))
     found = [step for step in steps if not step.thinned and (below is None or step.step < below)]
     if steps and not found and below is None:
         raise DamagedCheckpoint(
@@ -229,7 +279,7 @@ def _best(run: Run, steps: list[Step]) -> Step:
 def _was_pruned(run: Run, step: Step) -> bool:
     """Whether the step has been deleted, replaced or thinned since it was listed."""
     try:
-        steps = run.listing().steps
+        steps = readable_steps(run)
     except DamagedCheckpoint:  # nothing is pruned while the manifest is unreadable
         return False
     return (step.folder, step.saved_at, step.thinned) not in {(now.folder, now.saved_at, now.thinned) for now in steps}

@@ -8,10 +8,11 @@ from pathlib import PurePosixPath
 
 from ckptkeeper.errors import CheckpointError, StorageError
 from ckptkeeper.format.contents import CONTENTS
+from ckptkeeper.format.foreign.recognizing import file_format
 from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
 from ckptkeeper.run.catalog import Listing
 from ckptkeeper.run.folders import TREE_FILES, is_forbidden
-from ckptkeeper.run.layout import RECORD, TEMPORARY, series_of
+from ckptkeeper.run.layout import RECORD, STEP_NAME, TEMPORARY, series_of
 from ckptkeeper.run.run import Run
 from ckptkeeper.storage import Store, join
 
@@ -22,10 +23,9 @@ _STATE_WORD = re.compile(r"checkpoint|ckpt|state|model|params|weights|^(step|epo
 _METADATA_FILES = {RECORD, CONTENTS, STEP_METADATA, *TREE_FILES}
 _ARRAY_FILES = {"zarr.json", ".zarray", "manifest.ocdbt"}
 _WEIGHT_SUFFIXES = {".msgpack", ".flax", ".eqx", ".safetensors", ".ckpt", ".pt", ".pth"}
+_PICKLE_START = b"\x80"
 _DATA_SUFFIXES = {".pkl", ".pickle", ".npz"}
 """These hold results as often as states, so they count only under a name that suggests a state."""
-_MSGPACK_MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}
-"""The first bytes of what Flax writes."""
 
 
 def step_name_in_use(run: Run) -> str:
@@ -48,9 +48,18 @@ def check_fresh_start(run: Run, step_name: str) -> None:
     found = unaccepted_checkpoints(run)
     if not found:
         return
-    series = sorted({series_of(name) for name in run.listing(fresh=False).other_series if name in found})
+    in_series = [name for name in found if STEP_NAME.fullmatch(name) and series_of(name)]
+    flax_files = [name for name in in_series if file_format(run.store, name) == "msgpack"]
+    series = sorted(
+        {series_of(name) for name in (*run.listing(fresh=False).other_series, *flax_files) if name in found}
+    )
+    series = [prefix for prefix in series if prefix != series_of(step_name)]
     templates = " or ".join(repr(f"{prefix}_{{}}" if prefix else "{}") for prefix in series)
-    remedy = f"pass step_name={templates}" if series else "load it with what wrote it, and save it with a Keeper"
+    remedy = (
+        f"pass step_name={templates}"
+        if series
+        else "read it with ckptkeeper.load or with what wrote it, and save it with a Keeper"
+    )
     raise CheckpointError(
         f"{run.store.url} has no step named like {step_name.format(100)!r}, but it holds what may be a checkpoint: "
         f"{', '.join(found[-5:])}. To continue from that, {remedy}. "
@@ -88,7 +97,7 @@ def _file_holds_state(store: Store, name: str) -> bool:
     if name in _METADATA_FILES:  # the folder is itself a checkpoint
         return True
     if not path.suffix and _NUMBERED.fullmatch(name):
-        return not _MSGPACK_MAPS.isdisjoint(store.read(name, 0, 1))
+        return file_format(store, name) is not None or store.read(name, 0, 1) == _PICKLE_START
     if not (_NUMBERED.fullmatch(path.stem) or _CHECKPOINT_WORD.search(name)):
         return False
     return path.suffix in _WEIGHT_SUFFIXES or (path.suffix in _DATA_SUFFIXES and bool(_STATE_WORD.search(path.stem)))

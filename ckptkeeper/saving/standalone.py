@@ -4,8 +4,8 @@ import json
 import logging
 import time
 import traceback
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import msgspec
 
@@ -29,35 +29,11 @@ from ckptkeeper.saving.job import Job
 from ckptkeeper.saving.pipeline import Share, write_items
 from ckptkeeper.saving.placement import Room
 from ckptkeeper.saving.plan import Budget
-from ckptkeeper.storage import MARKER, Location, join, open_store, useful_threads
+from ckptkeeper.storage import MARKER, Location, Store, join, open_store, useful_threads
 from ckptkeeper.threads import map_parallel
 from ckptkeeper.units import Size
 
 log = logging.getLogger("ckptkeeper")
-
-
-def save(path: Location, state: Any, *, overwrite: bool = False, host_budget: Size = "auto") -> None:
-    """Writes one checkpoint with no run round it, and returns once it is durable.
-
-    In a job of several processes, all must call it.
-
-    Args:
-        path: A new folder or bucket URL. Stock Orbax's `PyTreeCheckpointer` and `StandardCheckpointer` read it.
-        state: A pytree, or `Items` for a folder with an item in each subfolder.
-        overwrite: Replaces a checkpoint at `path`, once the new one is whole. A run, its steps and folders of other
-            files are never replaced.
-        host_budget: A ceiling on the host memory that writing takes.
-
-    Raises:
-        StepExists: Something is at `path` already.
-        StateMismatch: The state cannot be stored. It lists every leaf at fault.
-        InsufficientMemory, InsufficientDisk: The save does not fit.
-
-    Example::
-
-        ck.save("exports/averaged", jax.tree.map(lambda a, b: (a + b) / 2, first, second))
-    """
-    start_save(path, state, overwrite=overwrite, host_budget=host_budget, background=False).wait()
 
 
 def start_save(
@@ -68,17 +44,19 @@ def start_save(
     host_budget: Size = "auto",
     custom_metadata: Mapping[str, Any] | None = None,
     background: bool = True,
+    progress: Callable[[int], object] | None = None,
 ) -> "PendingSave":
-    """Like `save`, but returns once `state` may be changed or donated.
+    """Like `ckptkeeper.save` to a folder, but returns once `state` may be changed or donated.
 
     Args:
-        state: As for `save`, or a `Tree`, which is a bare item with a handler's name and metadata of its own.
+        state: A pytree, `Items`, or a `Tree`, which is a bare item with a handler's name and metadata of its own.
         custom_metadata: JSON for the checkpoint's `_CHECKPOINT_METADATA`.
         background: Whether to spend the budget on copies, so as to return early.
+        progress: Is told the size of each file that has been written.
     """
     settings = Settings.parse({"host_budget": host_budget})
     pending = PendingSave(Destination(open_store(path)), settings, custom_metadata or {}, not isinstance(state, Items))
-    pending.start(Items(default=state) if isinstance(state, Tree) else state, overwrite, background)
+    pending.start(Items(default=state) if isinstance(state, Tree) else state, overwrite, background, progress)
     return pending
 
 
@@ -103,8 +81,9 @@ class PendingSave:
         if self._error:
             raise self._error
 
-    def start(self, state: Any, overwrite: bool, background: bool) -> None:
+    def start(self, state: Any, overwrite: bool, background: bool, progress: Callable[[int], object] | None) -> None:
         cluster, destination = self._cluster, self._destination
+        store = cast(Store, _Reporting(destination.store, progress)) if progress else destination.store
         flat: FlatState
         budget: Budget
 
@@ -123,7 +102,7 @@ class PendingSave:
             return destination.begin(overwrite), min(chunk_bytes for chunk_bytes, _ in offers)
 
         draft, chunk_bytes = cluster.agree("begin", offer, begin)
-        if not self._job.run(lambda: self._run(flat, Draft(*draft), budget, chunk_bytes)):
+        if not self._job.run(lambda: self._run(flat, store, Draft(*draft), budget, chunk_bytes)):
             self.wait()
 
     def _flatten(self, state: Any) -> FlatState:
@@ -138,9 +117,8 @@ class PendingSave:
         self._job.wait_for_steps([array.value for array in flat.arrays])
         return flat
 
-    def _run(self, flat: FlatState, draft: Draft, budget: Budget, chunk_bytes: int) -> None:
-        cluster, store = self._cluster, self._destination.store
-        budget = budget._replace(chunk_bytes=chunk_bytes)
+    def _run(self, flat: FlatState, store: Store, draft: Draft, budget: Budget, chunk_bytes: int) -> None:
+        cluster, budget = self._cluster, budget._replace(chunk_bytes=chunk_bytes)
         store = bare.as_step(store, draft.files) if self._is_bare else store
         share: Share
 
@@ -192,6 +170,20 @@ class PendingSave:
             nan_leaves=step.nan_leaves,
             nonfinite=step.nonfinite,
         )
+
+
+class _Reporting:
+    """A store that reports its writes."""
+
+    def __init__(self, store: Store, progress: Callable[[int], object]) -> None:
+        self._store, self._progress = store, progress
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._store, name)
+
+    def write(self, key: str, data: bytes | memoryview) -> None:
+        self._store.write(key, data)
+        self._progress(len(data))
 
 
 def _of_bare_item(step_files: dict[str, bytes]) -> dict[str, bytes]:

@@ -1,13 +1,10 @@
 """Errors and warnings of a restore say what is true, and give advice that applies."""
 
-import json
-
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import tensorstore as ts
-from flax import serialization
 from support import assert_same, save_steps, state_at, step_folders
 
 import ckptkeeper as ck
@@ -46,26 +43,13 @@ def test_a_partial_load_after_a_rename_counts_and_names_what_it_missed(run, capl
 
 @pytest.mark.parametrize(
     ("name", "what"),
-    [("model.safetensors", "safetensors file"), ("model.pt", "PyTorch"), ("checkpoint_5", "Flax msgpack")],
+    [("model.pt", "PyTorch"), ("model.npz", "NumPy"), ("state.pkl", "pickle")],
 )
 def test_a_file_in_another_format_is_named(tmp_path, name, what):
-    (tmp_path / name).write_bytes(serialization.to_bytes({"w": np.ones(1)}))
+    (tmp_path / name).write_bytes(b"PK")
     for path in (tmp_path / name, tmp_path):
         with pytest.raises(ck.CheckpointError, match=what):
             ck.load(path)
-
-
-def test_orbaxs_early_layouts_are_named_and_not_called_damaged(tmp_path):
-    item = tmp_path / "item"
-    ocp.PyTreeCheckpointer().save(item, {"w": np.ones(2)})
-    (item / "checkpoint").write_bytes(serialization.to_bytes({"w": np.ones(2)}))
-    metadata = json.loads((item / "_METADATA").read_text())
-    metadata["tree_metadata"]["('w',)"]["value_metadata"]["skip_deserialize"] = True
-    (item / "_METADATA").write_text(json.dumps(metadata))
-    for file in ("_METADATA", "_CHECKPOINT_METADATA", "checkpoint"):
-        with pytest.raises((ck.StateMismatch, ck.NoCheckpoint), match="early layout"):
-            ck.load(item)
-        (item / file).unlink()
 
 
 @pytest.mark.parametrize("file", ["default/w/c.0.0", "ckptkeeper-step.json", "ckptkeeper-contents.json"])
@@ -108,13 +92,3 @@ def test_an_ocdbt_dump_in_another_form_is_read_through_tensorstore(tmp_path, mon
     ocp.PyTreeCheckpointer().save(tmp_path / "item", state)
     monkeypatch.setattr(ts.ocdbt, "dump", changed_dump)
     assert_same(ck.load(tmp_path / "item", state), state)
-
-
-@pytest.mark.parametrize("item", ["", "default"])
-def test_a_step_in_orbaxs_first_layout_is_named_and_causes_no_fallback(run, item):
-    save_steps(run, [1])
-    (run / "500" / item).mkdir(parents=True)
-    (run / "500" / item / "checkpoint").write_bytes(serialization.to_bytes(state_at(500)))
-    with ck.Keeper(run) as keeper, pytest.raises(ck.StateMismatch, match=r"500.* early layout"):
-        keeper.resume(state_at(0))
-    assert step_folders(run) == [1, 500]

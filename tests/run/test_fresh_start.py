@@ -71,7 +71,6 @@ def test_a_keeper_without_step_name_continues_the_runs_names(run, step_name, fol
 @pytest.mark.parametrize(
     "name",
     [
-        "checkpoint_500",
         "ppo_500",
         "checkpoint.msgpack",
         "state_500.pkl",
@@ -89,18 +88,17 @@ def test_a_checkpoint_in_another_format_is_never_taken_for_an_empty_run(run, nam
             keeper.resume(state_at(0))
         keeper.rewind(0)
     assert resumed_step(run) == 0 and (run / name).exists()
-    put(run, "checkpoint_600", serialization.to_bytes(state_at(600)))
-    with pytest.raises(ck.CheckpointError, match=r"may be a checkpoint: checkpoint_600\."):
+    put(run, "ppo_600", serialization.to_bytes(state_at(600)))
+    with pytest.raises(ck.CheckpointError, match=r"may be a checkpoint: ppo_600\."):
         resumed_step(run)
 
 
 @pytest.mark.parametrize("earlier", [[], [100]])
-def test_an_orbax_step_from_before_its_metadata_files_is_named_and_not_passed_over(run, earlier):
+def test_an_orbax_step_from_before_its_metadata_files_is_resumed(run, earlier):
     save_steps(run, earlier)
     put(run, "500/default/checkpoint", serialization.to_bytes(state_at(500)))
     with ck.Keeper(run) as keeper:
-        with pytest.raises(ck.CheckpointError, match="500"):
-            keeper.resume(state_at(0))
+        assert_same(keeper.resume(state_at(0)), (state_at(500), 500))
         assert keeper.steps() == [*earlier, 500]
         keeper.rewind(0)
         assert keeper.resume(state_at(0))[1] == 0

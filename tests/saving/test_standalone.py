@@ -124,20 +124,32 @@ def test_a_background_save_has_its_own_copy_and_writes_items_with_metadata(run, 
     assert b'"note":1' in (run / "_CHECKPOINT_METADATA").read_bytes()
 
 
-def test_two_processes_write_one_checkpoint_between_them(run):
+def test_two_processes_save_and_export_together_and_never_load_different_steps(run):
     code = """
-        import runpy, host_job, ckptkeeper as ck
+        import pytest, runpy, host_job, ckptkeeper as ck
         def scenario(run):
             ck.save(run, host_job.state_at(1))
             assert "StepExists" in host_job.error_of(lambda: ck.save(run, host_job.state_at(2)))
             ck.save(run, host_job.state_at(3), overwrite=True)
             host_job.check(ck.load(run, host_job.abstract()), 3)
+            ck.save(f"{run}.safetensors", host_job.state_at(4), max_shard_size="1MB")
+            host_job.check(ck.load(f"{run}.safetensors", host_job.abstract()), 4)
+            with ck.Keeper(f"{run}-ours") as keeper:
+                keeper.save(5, host_job.state_at(5)).result()
+                host_job.check(ck.load(f"{run}-ours", host_job.abstract()), 5)
+            host_job.check(ck.load(f"{run}-live", host_job.abstract(), step=6), 6)
+            with pytest.raises(ValueError, match="step=NUMBER"):
+                ck.load(f"{run}-live", host_job.abstract())
         runpy.run_module("host_job", {"once": scenario}, "__main__")
     """
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     environment = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
-    for child in [start_python(code, port, index, 2, run, "once", env=environment) for index in range(2)]:
-        finish(child)
+    with ck.Keeper(f"{run}-live") as another_job:
+        arrays = {name: host_job.values(name, 6) for name in host_job.SHAPES}
+        another_job.save(6, arrays | {"step": 6, "key": jax.random.key(6)}).result()
+        for child in [start_python(code, port, index, 2, run, "once", env=environment) for index in range(2)]:
+            finish(child)
+    assert not [name for name in beside(run) if name.startswith(".")]
     assert np.array_equal(ck.load(run, numpy=True)["sharded"], host_job.values("sharded", 3))

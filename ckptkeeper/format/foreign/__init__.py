@@ -1,1 +1,1 @@
-"""Reading what stock Orbax wrote."""
+"""Reading what others wrote: stock Orbax, Flax and safetensors."""

@@ -1,0 +1,1 @@
+"""Writing safetensors, from a checkpoint without JAX or from a state in memory."""
