@@ -22,7 +22,7 @@ from ckptkeeper.format.contents import Item
 from ckptkeeper.hosts.cluster import join_cluster
 from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.memory.processes import Presence
-from ckptkeeper.memory.projection import Projection
+from ckptkeeper.memory.projection import Compression, Projection
 from ckptkeeper.restoring import targets
 from ckptkeeper.restoring.matching import Options
 from ckptkeeper.restoring.resuming import Resumer
@@ -72,6 +72,8 @@ class Keeper:
         signals: The signals that mean preemption.
         grace: How long the scheduler waits after the signal.
         on_save: Called with each save's report, on a background thread.
+        compression: Lossless. "auto" compresses as hard as the cores allow without holding up training or a
+            preemption, "max" always compresses hard, and "none" never does.
         link_unchanged: Shares unchanged arrays between steps, as hard links.
         lock_timeout: How long to wait for another writer to finish.
         host_timeout: How long to wait for the job's other processes.
@@ -96,6 +98,7 @@ class Keeper:
         signals: Iterable[int | str] | int | str = DEFAULT_SIGNALS,
         grace: Duration | None = None,
         on_save: Callable[[SaveReport], object] | None = None,
+        compression: Compression = "auto",
         link_unchanged: bool = False,
         lock_timeout: Duration = Settings.lock_timeout,
         host_timeout: Duration = Settings.host_timeout,
@@ -125,11 +128,19 @@ class Keeper:
             self._cleanups.append(self._schedule.requests.close)
             lock = cluster.on_primary("open", self._open_writer)
             cluster.agree("shared", lambda: self._require_shared(lock))
-            self._budgeter = Budgeter(self._preflight, self._writer, cluster.processes, settings)
+            self._budgeter = Budgeter(self._preflight, self._writer, cluster, settings)
             self._cleanups.append(self._budgeter.preparer.close)
             history, save_soon = self._writer and self._run.memory, self._schedule.save_soon
             self._saver = Saver(
-                store, self._writer, cluster, self._budgeter, self._tracker, settings, self._after_save, save_soon
+                store,
+                self._writer,
+                cluster,
+                self._budgeter,
+                self._tracker,
+                settings,
+                self._after_save,
+                save_soon,
+                lambda: self.preempted,
             )
             self._monitor = Monitor(self._preflight, history, save_soon, lambda: self._saver.holds_memory)
             self._cleanups.append(self._monitor.stop)

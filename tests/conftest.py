@@ -51,7 +51,8 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr("ckptkeeper.restoring.filling._SMALL", 300)
     for module in ("placement", "plan"):
         monkeypatch.setattr(f"ckptkeeper.saving.{module}.SMALL_CHUNK", 100)
-    monkeypatch.setattr("ckptkeeper.saving.links._WORTH_LINKING", 100)
+    monkeypatch.setattr("ckptkeeper.saving.encoding.WORTH_LINKING", 96)
+    monkeypatch.setattr("ckptkeeper.saving.encoding._WORTH_COMPRESSING", 160)
 
 
 @pytest.fixture

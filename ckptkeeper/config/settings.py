@@ -6,9 +6,9 @@ import signal
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, get_args
 
-from ckptkeeper.memory.projection import Budget
+from ckptkeeper.memory.projection import Budget, Compression
 from ckptkeeper.run.policy import Best, Keep
 from ckptkeeper.units import KiB, parse_count, parse_duration, parse_size
 
@@ -37,6 +37,7 @@ class Settings:
     memory_limit: int | None = None
     signals: tuple[signal.Signals, ...] = DEFAULT_SIGNALS
     grace: float | None = None
+    compression: Compression = "auto"
     link_unchanged: bool = False
     lock_timeout: float = 15.0
     host_timeout: float = 600.0
@@ -124,6 +125,13 @@ def _signals(value: Any, setting: str) -> tuple[signal.Signals, ...]:
     return tuple(dict.fromkeys(known[name] for name in names))
 
 
+def _compression(value: Any, setting: str) -> str:
+    text = str(value).strip().lower()
+    if text not in get_args(Compression):
+        raise ValueError(f"{setting}={value!r} must be 'auto', 'max' or 'none'.")
+    return text
+
+
 def _switch(value: Any, setting: str) -> bool:
     text = str(value).strip().lower()
     if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
@@ -153,6 +161,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "memory_limit": parse_size,
     "signals": _signals,
     "grace": parse_duration,
+    "compression": _compression,
     "link_unchanged": _switch,
     "lock_timeout": parse_duration,
     "host_timeout": parse_duration,

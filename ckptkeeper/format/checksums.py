@@ -11,7 +11,7 @@ from ckptkeeper.units import MiB, format_size
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DOCUMENT_LIMIT = 16 * MiB
 TRAILER = 4
 """The size of the checksum that ends a chunk's file."""

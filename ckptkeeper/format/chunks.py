@@ -1,4 +1,7 @@
-"""A chunk on disk: its elements in C order, padded to the full chunk shape, then a little-endian CRC32C."""
+"""A chunk on disk: its elements in C order, padded to the full chunk shape, then a little-endian CRC32C.
+
+In a compressed array, a blosc frame takes the place of the elements.
+"""
 
 import functools
 import math
@@ -22,6 +25,10 @@ _MADV_WIPEONFORK = 18
 _HALF_INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00}
 
 
+class ChunkFault(Exception):
+    """Says what is wrong with a file of chunks, in words that follow its path."""
+
+
 @functools.cache
 def dtype_named(name: str) -> np.dtype:
     if not hasattr(ml_dtypes, name) and name not in np.sctypeDict:
@@ -40,8 +47,8 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 def elements(file: np.ndarray, chunk: Shape, dtype: np.dtype) -> np.ndarray:
-    """Returns a view of the array inside a chunk file's bytes."""
-    return file[:-TRAILER].view(dtype).reshape(chunk)
+    """Returns a view of the array inside the bytes of a chunk that is stored as it is."""
+    return np.ndarray(chunk, dtype, file, len(file) - TRAILER - math.prod(chunk) * dtype.itemsize)
 
 
 def seal(file: np.ndarray) -> int:

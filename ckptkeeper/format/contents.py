@@ -3,17 +3,26 @@
 import functools
 import math
 import re
+import struct
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
+from ckptkeeper.format import grid
 from ckptkeeper.format.checksums import TRAILER, decode_json
 from ckptkeeper.format.grid import Shape
+from ckptkeeper.format.ocdbt import Extent
 
 CONTENTS = "ckptkeeper-contents.json"
 DEFAULT_ITEM = "default"
+
+FRAME_HEADER = 16
+"""The size of the blosc header that starts each chunk of a compressed array."""
+SIZE = struct.Struct("<I")
+PACK_PLACE = struct.Struct("<II")
+"""An index into the item's packs, and an offset in that pack."""
 
 LeafKind = Literal["jax", "numpy", "numpy_scalar", "scalar", "text", "none", "dict", "list", "tuple"]
 EMPTY_KINDS = ("none", "dict", "list", "tuple")
@@ -35,6 +44,14 @@ class Leaf(msgspec.Struct, omit_defaults=True, gc=False):
     """The shape of each chunk."""
     checksums: bytes = b""
     """Each chunk's checksum, in C order, so that a chunk in the wrong place is noticed."""
+    compressed: bool = False
+    """Whether its chunks are blosc frames. A frame may also hold its data as it is."""
+    sizes: bytes = b""
+    """If it is compressed, each chunk's `SIZE` as stored."""
+    packed: bool = False
+    """Whether its chunks are in its item's packs, and not in a file each."""
+    places: bytes = b""
+    """If it is packed, each chunk's `PACK_PLACE`."""
     sharding: dict[str, Any] | None = None
     """As in Orbax's `_sharding` file. It names every device, so it is stored once, as `sharding_index`."""
     sharding_index: int | None = None
@@ -64,9 +81,24 @@ class Leaf(msgspec.Struct, omit_defaults=True, gc=False):
         return math.prod(self.shape) * _itemsize(self.dtype) if self.dtype else 0
 
     @property
+    def itemsize(self) -> int:
+        return _itemsize(self.dtype)
+
+    @property
+    def data_bytes(self) -> int:
+        """The size of each chunk's elements."""
+        return math.prod(self.chunk_shape) * _itemsize(self.dtype)
+
+    @property
     def chunk_bytes(self) -> int:
-        """The size of each chunk's file."""
-        return math.prod(self.chunk_shape) * _itemsize(self.dtype) + TRAILER
+        """The size of a chunk that is stored as it is. A compressed one is smaller."""
+        return FRAME_HEADER * self.compressed + self.data_bytes + TRAILER
+
+    def stored_size(self, position: int) -> int:
+        return SIZE.unpack_from(self.sizes, SIZE.size * position)[0] if self.compressed else self.chunk_bytes
+
+    def checksum(self, position: int) -> bytes:
+        return self.checksums[TRAILER * position : TRAILER * (position + 1)]
 
 
 @functools.cache
@@ -82,32 +114,38 @@ class Item(msgspec.Struct, omit_defaults=True):
     handler: str | None = None
     """The name of the Orbax handler that reads it, if that is not the usual one for its kind."""
     custom_metadata: Any = None
+    packs: list[tuple[str, int]] = []
+    """The name and size of each file that holds the chunks of small arrays."""
+
+    def extent(self, leaf: Leaf, cell: Shape, position: int) -> Extent:
+        """Returns where a chunk is stored, relative to the item's folder."""
+        if not leaf.packed:
+            return Extent(chunk_name(leaf, cell), 0, leaf.stored_size(position))
+        pack, offset = PACK_PLACE.unpack_from(leaf.places, PACK_PLACE.size * position)
+        return Extent(self.packs[pack][0], offset, leaf.stored_size(position))
+
+    def chunk_files(self) -> Iterator[tuple[str, int]]:
+        """Yields the name and size of each file that holds chunks."""
+        yield from self.packs
+        for leaf in self.leaves:
+            if leaf.is_array and not leaf.packed:
+                for position, cell in enumerate(grid.cells(grid.whole(leaf.shape), leaf.chunk_shape)):
+                    yield chunk_name(leaf, cell), leaf.stored_size(position)
 
 
 class Contents(msgspec.Struct):
     items: dict[str, Item]
     files: dict[str, tuple[int, int]]
-    """The size and CRC32C of every file that is not a chunk, by its path in the step."""
+    """The size and CRC32C of every file that holds no chunks, by its path in the step."""
     shardings: list[dict[str, Any]] = []
 
 
-def encode_contents(
-    items: dict[str, Item], files: dict[str, tuple[int, int]], written: Iterator[tuple[bytes, int]]
-) -> bytes:
-    """`written` gives the chunks' checksums and the level (`FINITE` to `NAN`) of each array, in the items' order."""
+def encode_contents(items: dict[str, Item], files: dict[str, tuple[int, int]]) -> bytes:
     distinct = {id(leaf.sharding): leaf.sharding for item in items.values() for leaf in item.leaves if leaf.sharding}
     indices = {identity: index for index, identity in enumerate(distinct)}
 
     def stored(leaf: Leaf) -> Leaf:
-        checksums, level = next(written) if leaf.is_array else (b"", FINITE)
-        return replace(
-            leaf,
-            sharding=None,
-            sharding_index=indices.get(id(leaf.sharding)),
-            checksums=checksums,
-            has_nan=level == NAN,
-            has_inf=level == INFINITE,
-        )
+        return replace(leaf, sharding=None, sharding_index=indices.get(id(leaf.sharding)))
 
     items = {name: replace(item, leaves=list(map(stored, item.leaves))) for name, item in items.items()}
     return msgspec.json.encode(Contents(items, files, list(distinct.values())))
@@ -122,13 +160,19 @@ def decode_contents(data: bytes, path: str) -> Contents:
     return contents
 
 
-def array_folder(item: str, leaf: Leaf) -> str:
-    return f"{item}/{leaf.name}" if leaf.name else item
+def in_array_folder(leaf: Leaf, file: str) -> str:
+    """Returns the path, in its item, of one of an array's files."""
+    name = leaf.name
+    return f"{name}/{file}" if name else file
 
 
-def chunk_key(item: str, leaf: Leaf, cell: Shape) -> str:
-    """Returns a chunk's path in its step. `c.0.1`, unlike `c/0/1`, needs no folder to be made for each axis."""
-    return f"{array_folder(item, leaf)}/{'.'.join(['c', *map(str, cell)])}"
+def chunk_name(leaf: Leaf, cell: Shape) -> str:
+    """Returns a chunk's path in its item. `c.0.1`, unlike `c/0/1`, needs no folder to be made for each axis."""
+    return in_array_folder(leaf, ".".join(["c", *map(str, cell)]))
+
+
+def pack_name(process: int, number: int) -> str:
+    return f"ckptkeeper-pack-{process}-{number}"
 
 
 def tracked_key(process: int) -> str:

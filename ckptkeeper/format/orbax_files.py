@@ -1,13 +1,15 @@
 """Writing the metadata files that stock Orbax looks for. Orbax has no specification: cross-read tests guard these."""
 
 import base64
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from ckptkeeper.format.contents import EMPTY_KINDS, Item, Leaf, array_folder
+from ckptkeeper.format import grid, ocdbt
+from ckptkeeper.format.contents import EMPTY_KINDS, Item, Leaf, chunk_name, in_array_folder
 from ckptkeeper.storage import MARKER
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
@@ -15,7 +17,7 @@ TREE_METADATA = "_METADATA"
 SHARDINGS = "_sharding"
 STRINGS = "_strings.json"
 ARRAY_METADATA = "array_metadatas"
-OCDBT = "manifest.ocdbt"
+OCDBT = ocdbt.MANIFEST
 JSON_FILE = "metadata"
 METRICS_ITEM = "metrics"
 METRICS_FILE = "metrics/metrics"
@@ -40,6 +42,9 @@ HANDLERS = {
     "tree": "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler",
     "json": "orbax.checkpoint._src.handlers.json_checkpoint_handler.JsonCheckpointHandler",
 }
+
+_BLOSC = {"name": "blosc", "configuration": {"cname": "zstd", "clevel": 1, "shuffle": "noshuffle", "blocksize": 0}}
+"""Its settings are only for writers. A reader goes by each chunk's own header."""
 
 _encode = msgspec.json.encode
 
@@ -74,8 +79,19 @@ def step_files(
 
 def item_files(name: str, item: Item) -> dict[str, bytes]:
     """The metadata files of a tree, by their path in the step."""
-    files = {f"{name}/{file}": data for file, data in _tree_files(item).items()}
-    return files | {f"{array_folder(name, leaf)}/zarr.json": _zarr(leaf) for leaf in item.leaves if leaf.is_array}
+    arrays = [leaf for leaf in item.leaves if leaf.is_array]
+    files = {
+        in_array_folder(leaf, "zarr.json"): _zarr(leaf.dtype, leaf.shape, leaf.chunk_shape, leaf.compressed)
+        for leaf in arrays
+    }
+    if item.packs:
+        extents = {
+            chunk_name(leaf, cell): item.extent(leaf, cell, position)
+            for leaf in arrays
+            for position, cell in enumerate(grid.cells(grid.whole(leaf.shape), leaf.chunk_shape))
+        }
+        files = ocdbt.index_files(files | extents)
+    return {f"{name}/{file}": data for file, data in (_tree_files(item) | files).items()}
 
 
 def sharding_name(leaf: Leaf) -> str:
@@ -86,7 +102,7 @@ def _tree_files(item: Item) -> dict[str, bytes]:
     leaves = item.leaves
     tree = {
         "tree_metadata": {str(leaf.path): _tree_entry(leaf) for leaf in leaves},
-        "use_ocdbt": False,
+        "use_ocdbt": bool(item.packs),
         "use_zarr3": True,
         "store_array_data_equal_to_fill_value": True,  # makes a missing chunk an error, not zeros
         "custom_metadata": item.custom_metadata,
@@ -120,17 +136,19 @@ def _array_entry(leaf: Leaf) -> dict[str, Any]:
     }
 
 
-def _zarr(leaf: Leaf) -> bytes:
-    zero = False if leaf.dtype == "bool" else [0.0, 0.0] if "complex" in leaf.dtype else 0
+@functools.lru_cache(maxsize=256)
+def _zarr(dtype: str, shape: grid.Shape, chunk_shape: grid.Shape, compressed: bool) -> bytes:
+    zero = False if dtype == "bool" else [0.0, 0.0] if "complex" in dtype else 0
+    compressors = [_BLOSC] if compressed else []
     return _encode(
         {
             "zarr_format": 3,
             "node_type": "array",
-            "shape": leaf.shape,
-            "data_type": leaf.dtype,
+            "shape": shape,
+            "data_type": dtype,
             "fill_value": zero,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": leaf.chunk_shape}},
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
+            "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, *compressors, {"name": "crc32c"}],
         }
     )

@@ -1,6 +1,7 @@
 """Reading a step that ckptkeeper wrote, with every byte checked."""
 
 import json
+import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,9 +10,20 @@ from typing import Any
 import numpy as np
 
 from ckptkeeper.errors import DamagedCheckpoint
-from ckptkeeper.format import chunks, dtypes, grid
+from ckptkeeper.format import blosc, chunks, dtypes, grid
 from ckptkeeper.format.checksums import TRAILER, crc32c, reread_if_damaged
-from ckptkeeper.format.contents import CONTENTS, Contents, Item, Leaf, chunk_key, decode_contents, tracked_key
+from ckptkeeper.format.contents import (
+    CONTENTS,
+    FRAME_HEADER,
+    PACK_PLACE,
+    SIZE,
+    Contents,
+    Item,
+    Leaf,
+    decode_contents,
+    tracked_key,
+)
+from ckptkeeper.format.ocdbt import Extent
 from ckptkeeper.format.orbax_files import JSON_FILE
 from ckptkeeper.storage import Store, join
 from ckptkeeper.threads import map_parallel
@@ -19,6 +31,7 @@ from ckptkeeper.units import MiB
 
 METADATA_LIMIT = 512 * MiB
 _BLOCK = 4 * MiB
+_PACK_WINDOW = MiB
 
 Take = Callable[[grid.Region, np.ndarray], object]
 """Receives a region of an array and its elements. They may be padded at their ends, and must not be kept."""
@@ -98,17 +111,28 @@ class Checkpoint(ABC):
         raise KeyError(key)
 
 
+class _Window(threading.local):
+    """The part of a pack that this thread read last. Neighbouring arrays are usually read one after another."""
+
+    key, start = "", 0
+    data = np.empty(0, np.uint8)
+
+
 class OwnCheckpoint(Checkpoint):
     checksummed = True
 
     def __init__(self, store: Store, folder: str, checksum: int, items: Collection[str]) -> None:
         """`checksum` and `items` come from the step's record. A thinned step has fewer items than it lists."""
         self.store, self.folder = store, folder
-        self.chunk_copies = 1 + store.copies
         contents = reread_if_damaged(lambda: self._read_contents(checksum))
         self.items = {name: item for name, item in contents.items.items() if name in items}
         self._files = contents.files
-        self._all_items = set(contents.items)
+        self._all_items = contents.items
+        self.chunk_copies = 1 + store.copies + any(leaf.compressed for _, leaf in self.arrays())
+        self._pack_sizes = {
+            join(folder, name, pack): size for name, item in self.items.items() for pack, size in item.packs
+        }
+        self._window = _Window()
 
     def _read_contents(self, checksum: int) -> Contents:
         key = join(self.folder, CONTENTS)
@@ -118,28 +142,62 @@ class OwnCheckpoint(Checkpoint):
         contents = decode_contents(data, self.store.path(key))
         arrays = [leaf for item in contents.items.values() for leaf in item.leaves if leaf.is_array]
         paths = [*contents.items, *contents.files, *(leaf.name for leaf in arrays if leaf.name)]
-        if not all(map(stays_inside, paths)) or not all(map(_is_consistent, arrays)):
+        paths += [pack for item in contents.items.values() for pack, _ in item.packs]
+        are_consistent = (
+            _is_consistent(x, item) for item in contents.items.values() for x in item.leaves if x.is_array
+        )
+        if not all(map(stays_inside, paths)) or not all(are_consistent):
             raise DamagedCheckpoint(f"{self.store.path(key)} describes files that cannot be a part of the step.")
         return contents
 
     def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, take: Take) -> None:
-        key, dtype = join(self.folder, chunk_key(item, leaf, cell)), chunks.dtype_named(leaf.dtype)
-        size = leaf.chunk_bytes
-        start = TRAILER * grid.position(cell, leaf.shape, leaf.chunk_shape)
-        expected = leaf.checksums[start : start + TRAILER]
-        memory = buffer.take(chunks.room_to_read(size))
+        position = grid.position(cell, leaf.shape, leaf.chunk_shape)
+        extent = self._all_items[item].extent(leaf, cell, position)
+        key = join(self.folder, item, extent.file)
+        room = chunks.room_to_read(leaf.chunk_bytes)
+        memory = buffer.take(2 * room if leaf.compressed else room)
 
         def read() -> np.ndarray:
             try:
-                file = memory[: self.store.read_into(key, memory.data)]
-                fault = chunks.fault(file, size, expected)
+                if leaf.packed:
+                    file = self._read_packed(key, extent)
+                else:
+                    file = memory[: self.store.read_into(key, memory[: chunks.room_to_read(extent.size)].data)]
+                fault = chunks.fault(file, extent.size, leaf.checksum(position))
+                if not fault:
+                    data = file[:-TRAILER]
+                    return blosc.decompress(data, leaf.data_bytes, memory[room:]) if leaf.compressed else data
             except FileNotFoundError:
                 fault = "is missing"
-            if fault:
-                raise DamagedCheckpoint(f"{self.store.path(key)} {fault}.")
-            return chunks.elements(file, leaf.chunk_shape, dtype)
+            except chunks.ChunkFault as error:
+                fault = str(error)
+            self._window.key = ""  # so that a second read is a real one
+            raise DamagedCheckpoint(f"{self.store.path(key)} {fault}.")
 
-        take(grid.region(cell, leaf.shape, leaf.chunk_shape), reread_if_damaged(read))
+        values = reread_if_damaged(read).view(chunks.dtype_named(leaf.dtype)).reshape(leaf.chunk_shape)
+        take(grid.region(cell, leaf.shape, leaf.chunk_shape), values)
+
+    def retained_bytes(self, largest_piece: int) -> int:
+        windows = self.store.threads * _PACK_WINDOW
+        return min(windows, self.store.threads * max(self._pack_sizes.values(), default=0))
+
+    def _read_packed(self, key: str, extent: Extent) -> np.ndarray:
+        window = self._window
+        if window.key != key or not window.start <= extent.start <= window.start + len(window.data) - extent.size:
+            size = self._pack_sizes[key]
+            start = 0 if size < _PACK_WINDOW else extent.start
+            wanted = max(_PACK_WINDOW, extent.size + 1)  # the spare byte shows up a pack that is too long
+            window.key, window.start, window.data = (
+                "",
+                start,
+                np.frombuffer(self.store.read(key, start, wanted), np.uint8),
+            )
+            if len(window.data) != min(wanted, size - start):
+                raise chunks.ChunkFault(
+                    f"is {'shorter' if start + len(window.data) < size else 'longer'} than its {size} bytes"
+                )
+            window.key = key
+        return window.data[extent.start - window.start :][: extent.size]
 
     def files(self, items: Collection[str]) -> Iterator[tuple[str, int]]:
         for key, (size, _) in self._files.items():
@@ -181,11 +239,16 @@ def stays_inside(path: str) -> bool:
     return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
 
 
-def _is_consistent(leaf: Leaf) -> bool:
+def _is_consistent(leaf: Leaf, item: Item) -> bool:
+    if leaf.dtype not in dtypes.NAMES or len(leaf.keys) != len(leaf.path) or len(leaf.chunk_shape) != len(leaf.shape):
+        return False
+    if not all(step > 0 for step in leaf.chunk_shape):
+        return False
+    count = grid.count(leaf.shape, leaf.chunk_shape)
     return (
-        leaf.dtype in dtypes.NAMES
-        and len(leaf.keys) == len(leaf.path)
-        and len(leaf.chunk_shape) == len(leaf.shape)
-        and all(step > 0 for step in leaf.chunk_shape)
-        and len(leaf.checksums) == TRAILER * grid.count(leaf.shape, leaf.chunk_shape)
+        len(leaf.checksums) == TRAILER * count
+        and len(leaf.sizes) == SIZE.size * count * leaf.compressed
+        and len(leaf.places) == PACK_PLACE.size * count * leaf.packed
+        and all(FRAME_HEADER + TRAILER < size <= leaf.chunk_bytes for (size,) in SIZE.iter_unpack(leaf.sizes))
+        and all(pack < len(item.packs) for pack, _ in PACK_PLACE.iter_unpack(leaf.places))
     )

@@ -8,7 +8,7 @@ from ckptkeeper.format.contents import Leaf
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.memory.limits import Limit, read_limits
 from ckptkeeper.memory.processes import Peer
-from ckptkeeper.memory.projection import Budget, Demand, Projection, project
+from ckptkeeper.memory.projection import Budget, Compression, Demand, Projection, project
 from ckptkeeper.storage import Space, Store
 
 
@@ -21,6 +21,8 @@ class MemorySettings(Protocol):
     def memory_limit(self) -> int | None: ...
     @property
     def grace(self) -> float | None: ...
+    @property
+    def compression(self) -> Compression: ...
 
 
 def reading_demand(checkpoint: Checkpoint, arrays: Sequence[tuple[str, Leaf]]) -> Demand:
@@ -39,7 +41,7 @@ class Preflight:
     """Projects saves and restores on one store, with fresh readings each time."""
 
     def __init__(self, store: Store, settings: MemorySettings, peers: Callable[[], Sequence[Peer]] = tuple) -> None:
-        self._store, self._settings, self._peers = store, settings, peers
+        self.store, self._settings, self._peers = store, settings, peers
         self.save_seconds: float | None = None
         self._bytes_per_second: float | None = None
 
@@ -48,12 +50,16 @@ class Preflight:
         if seconds:
             self.save_seconds, self._bytes_per_second = seconds, size / seconds
 
+    @property
+    def compresses(self) -> bool:
+        return self._settings.compression != "none"
+
     def limits(self) -> list[Limit]:
         return read_limits(self._settings.memory_limit, self._peers())
 
     def save(self, demand: Demand) -> Projection:
-        store, settings = self._store, self._settings
-        demand = replace(demand, chunk_copies=demand.chunk_copies + store.copies)
+        store, settings = self.store, self._settings
+        demand = replace(demand, chunk_copies=demand.chunk_copies + store.copies, compresses=self.compresses)
         return project(
             "save to",
             store.url,
@@ -67,4 +73,4 @@ class Preflight:
         )
 
     def restore(self, path: str, demand: Demand) -> Projection:
-        return project("restore", path, demand, self.limits(), Space(), self._settings.host_budget, self._store.threads)
+        return project("restore", path, demand, self.limits(), Space(), self._settings.host_budget, self.store.threads)

@@ -7,12 +7,14 @@ from typing import Literal
 from ckptkeeper.errors import InsufficientDisk, InsufficientMemory
 from ckptkeeper.memory.limits import Limit
 from ckptkeeper.storage import Space
+from ckptkeeper.threads import CORES
 from ckptkeeper.units import GiB, KiB, MiB, format_duration, format_size
 
 Budget = int | Literal["auto"]
+Compression = Literal["auto", "max", "none"]
 
 ALLOWANCE = 40 * MiB
-"""Threads, metadata and rounding. With the leaves' metadata and the least working set, 64 MiB at most."""
+"""Threads, metadata, rounding and a workspace. With the leaves' metadata and the least working set, 64 MiB at most."""
 ACCELERATOR_ALLOWANCE = GiB
 """The driver's, the compiler's and the pinned pool's share, taken once in a process."""
 LARGEST_CHUNK = 16 * MiB
@@ -20,6 +22,7 @@ SMALLEST_CHUNK = 4 * MiB
 
 _ACCELERATOR_COPIES = 2  # of a chunk in the pinned pool, which grows in blocks of twice what is asked
 _LEAF_METADATA = 7 * KiB  # measured for each leaf: 3.5 KiB in a save, and 6.5 KiB in a resume
+_CODEC_MEMORY = 4 * MiB  # the blocks and tables that compressing one chunk takes
 _COPY_SECONDS = 0.1 / 1e9  # for a byte, into fresh host memory
 
 
@@ -40,6 +43,11 @@ class Demand:
     """The size of the largest chunk, where that cannot be chosen."""
     cold_accelerator: bool = False
     """Whether this is the process's first transfer with an accelerator, which takes `ACCELERATOR_ALLOWANCE`."""
+    compresses: bool = False
+    packed_leaves: int = 0
+    """How many of the leaves have no files of their own."""
+    compression_gain: int = 0
+    """How much of `stored_bytes` compression saves. It is estimated only if the step would not fit otherwise."""
 
     def placed(self, resident: int, on_accelerator: bool) -> "Demand":
         """This demand, for arrays that will take `resident` more bytes of host memory, or are on an accelerator."""
@@ -76,6 +84,8 @@ class Projection:
     """The allowance, whatever stays resident, and the step itself if the folder is in memory."""
     bytes_per_second: float | None = None
     grace: float | None = None
+    workspaces: int = 0
+    """How many chunks may be compressed, or packs of small arrays be filled, at once."""
 
     @property
     def working_bytes(self) -> int:
@@ -88,7 +98,12 @@ class Projection:
         working = self.working_bytes
         if self.staged_bytes >= _staging_for(self.demand):
             working -= working // self.demand.chunk_copies  # a staged chunk is written from where it lies
-        return self.fixed_bytes + working + self.staged_bytes
+        return (
+            self.fixed_bytes
+            + working
+            + _workspace_bytes(self.demand, self.chunk_bytes, self.workspaces)
+            + self.staged_bytes
+        )
 
     @property
     def binding(self) -> Limit:
@@ -97,14 +112,16 @@ class Projection:
 
     @property
     def disk_bytes(self) -> int:
-        """The storage that the step takes. Each array has a folder and metadata, and its chunks may be padded."""
-        stored = self.demand.stored_bytes
-        return stored and stored + stored // 50 + 16 * KiB * self.demand.leaves + MiB
+        """The storage that the step takes. Each array has metadata, and its chunks may be padded."""
+        demand = self.demand
+        stored = demand.stored_bytes - demand.compression_gain
+        metadata = 16 * KiB * (demand.leaves - demand.packed_leaves) + KiB * demand.packed_leaves + MiB
+        return demand.stored_bytes and stored + stored // 50 + metadata
 
     @property
     def disk_files(self) -> int:
         stored = self.demand.stored_bytes
-        return stored and 2 * stored // self.chunk_bytes + 3 * self.demand.leaves + 20
+        return stored and 2 * stored // self.chunk_bytes + 3 * (self.demand.leaves - self.demand.packed_leaves) + 20
 
     @property
     def save_seconds(self) -> float | None:
@@ -152,9 +169,9 @@ class Projection:
         )
 
     def _disk_refusal(self) -> InsufficientDisk | None:
-        space = self.space
+        space, compressed = self.space, " once compressed" if self.demand.compression_gain else ""
         if space.bytes is not None and self.disk_bytes > space.bytes:
-            lack = f"{format_size(self.disk_bytes)} of disk space, and {format_size(space.bytes)} is free"
+            lack = f"{format_size(self.disk_bytes)} of disk space{compressed}, and {format_size(space.bytes)} is free"
         elif space.files is not None and self.disk_files > space.files:
             lack = f"{self.disk_files} inodes, and {space.files} are free"
         else:
@@ -206,7 +223,7 @@ def project(
     bytes_per_second: float | None = None,
     grace: float | None = None,
 ) -> Projection:
-    """Spends the budget on chunks in flight first, and for a save the rest on copies that let it return early."""
+    """Spends the budget on chunks in flight, then on workspaces, and then on copies that let a save return early."""
     fixed = ALLOWANCE + _LEAF_METADATA * demand.leaves + demand.resident
     if demand.cold_accelerator:
         fixed += ACCELERATOR_ALLOWANCE
@@ -223,15 +240,25 @@ def project(
     while threads > 1 and _working_set(demand, chunk, threads) > max(usable, min(room, 2 * SMALLEST_CHUNK)):
         threads -= 1
     spare = max(0, usable - _working_set(demand, chunk, threads))
+    workspaces = min(CORES, threads) if demand.compresses or demand.packed_leaves else 0
+    while workspaces > 1 and 2 * _workspace_bytes(demand, chunk, workspaces) > spare:
+        workspaces -= 1
+    spare = max(0, spare - _workspace_bytes(demand, chunk, workspaces))
     staged = min(spare, _staging_for(demand)) if demand.stored_bytes else 0
     return Projection(
-        action, path, demand, limits, space, budget, chunk, threads, staged, fixed, bytes_per_second, grace
+        action, path, demand, limits, space, budget, chunk, threads, staged, fixed, bytes_per_second, grace, workspaces
     )
 
 
 def _staging_for(demand: Demand) -> int:
     """The host memory that a copy of all the data takes, with its padding."""
     return demand.bytes + demand.bytes // 50 + 4 * KiB * demand.leaves
+
+
+def _workspace_bytes(demand: Demand, chunk: int, workspaces: int) -> int:
+    """The allowance covers one workspace of the smallest size, so that a save can compress under any budget."""
+    each = min(chunk, demand.bytes) + _CODEC_MEMORY
+    return max(0, workspaces * each - SMALLEST_CHUNK - _CODEC_MEMORY)
 
 
 def _working_set(demand: Demand, chunk: int, threads: int) -> int:

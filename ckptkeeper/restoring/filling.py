@@ -16,7 +16,7 @@ from ckptkeeper.arrays import devices, shardings
 from ckptkeeper.errors import StateMismatch
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.format.checksums import TRAILER
-from ckptkeeper.format.contents import label
+from ckptkeeper.format.contents import FRAME_HEADER, label
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.memory.projection import LARGEST_CHUNK, Projection
 from ckptkeeper.restoring import blocks
@@ -49,7 +49,7 @@ def read_arrays(
     large_shards = _outside_mesh(_large_shards, large, destinations) if large else {}
     reader, finishing = _ChunkReader(checkpoint, projection, progress), threading.Lock()
     threads = useful_threads(checkpoint.store, len(plans) + len(files), projection.demand.bytes)
-    if projection.demand.fixed_chunk <= LARGEST_CHUNK + TRAILER:  # a larger one must not hold back all the others
+    if projection.demand.fixed_chunk <= FRAME_HEADER + LARGEST_CHUNK + TRAILER:  # a larger must not hold back the rest
         threads = min(threads, projection.threads)
     results: dict[ArrayPlan, Any] = {}
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ckptkeeper.errors import DamagedCheckpoint, StateMismatch
-from ckptkeeper.format import bare, grid
+from ckptkeeper.format import bare
 from ckptkeeper.format.checksums import crc32c
-from ckptkeeper.format.contents import CONTENTS, chunk_key, decode_contents
+from ckptkeeper.format.contents import CONTENTS, decode_contents
 from ckptkeeper.run.documents import read_record
 from ckptkeeper.run.layout import Record
 from ckptkeeper.run.step import Step
@@ -71,10 +71,8 @@ def _expected_files(store: Store, folder: str, record: Record) -> Iterator[tuple
         if name.partition("/")[0] not in record.dropped_items:
             yield name, size
     for name, item in contents.items.items():
-        arrays = [leaf for leaf in item.leaves if leaf.is_array and name not in record.dropped_items]
-        for leaf in arrays:
-            for cell in grid.cells(grid.whole(leaf.shape), leaf.chunk_shape):
-                yield chunk_key(name, leaf, cell), leaf.chunk_bytes
+        if name not in record.dropped_items:
+            yield from ((join(name, file), size) for file, size in item.chunk_files())
 
 
 def _check_orbax_step(store: Store, folder: str, record: Record | None) -> None:

@@ -5,15 +5,27 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
+from msgspec.structs import replace
 
 from ckptkeeper.format import grid, orbax_files
-from ckptkeeper.format.checksums import crc32c, require_readable
-from ckptkeeper.format.contents import CONTENTS, FINITE, NAN, Item, encode_contents, label
+from ckptkeeper.format.checksums import TRAILER, crc32c, require_readable
+from ckptkeeper.format.contents import (
+    CONTENTS,
+    FINITE,
+    INFINITE,
+    NAN,
+    PACK_PLACE,
+    SIZE,
+    Item,
+    Leaf,
+    encode_contents,
+    label,
+    pack_name,
+)
 from ckptkeeper.format.reading import METADATA_LIMIT
 from ckptkeeper.saving.cutting import Chunk
 
-_ROW = struct.Struct("<IIIB")
+_ROW = struct.Struct("<IIIBQII")
 _NAMED_LEAVES = 500
 """A record names at most this many leaves that are not finite, the largest first, so that it stays small."""
 
@@ -22,14 +34,15 @@ class Part(msgspec.Struct, array_like=True):
     """What one process made durable. Arrays are numbered in the order of the step's items and leaves."""
 
     chunks: bytes
-    """From `pack`."""
+    """From `rows_of`."""
     files: dict[str, tuple[int, int]]
     linkable_items: list[str]
 
 
-def pack(own: list[Chunk]) -> bytes:
+def rows_of(own: list[Chunk]) -> bytes:
     """Returns a compact row for each chunk. The primary process holds the rows of all processes at once."""
-    return b"".join(_ROW.pack(chunk.array, chunk.position, chunk.checksum, chunk.nonfinite) for chunk in own)
+    rows = ((x.array, x.position, x.checksum, x.nonfinite, x.stored_size, x.pack, x.offset) for x in own)
+    return b"".join(_ROW.pack(*row) for row in rows)
 
 
 class Assembled(NamedTuple):
@@ -51,36 +64,71 @@ def assemble(
     times: tuple[float, float],
 ) -> Assembled:
     """Returns the step's metadata, from its `items` and the processes' `parts`. Changes neither."""
-    arrays = [(name, leaf) for name, item in items.items() for leaf in item.leaves if leaf.is_array]
-    writes = [bytearray(grid.count(leaf.shape, leaf.chunk_shape)) for _, leaf in arrays]
-    checksums = [np.zeros(len(counts), "<u4") for counts in writes]
-    levels = [FINITE] * len(arrays)
-    for part in parts:
-        for array, position, checksum, level in _ROW.iter_unpack(part.chunks):
-            checksums[array][position] = checksum
-            levels[array] = max(levels[array], level)
-            writes[array][position] += 1
-    if any(counts.count(1) != len(counts) for counts in writes):
-        raise AssertionError("The processes did not write each chunk exactly once.")
-    nonfinite = {
-        label(item, leaf.path): (level, leaf.nbytes)
-        for (item, leaf), level in zip(arrays, levels, strict=True)
-        if level != FINITE
-    }
+    items = _as_stored(items, parts)
+    faulty = [(name, leaf) for name, item in items.items() for leaf in item.leaves if leaf.has_nan or leaf.has_inf]
+    nonfinite = {label(name, leaf.path): (NAN if leaf.has_nan else INFINITE, leaf.nbytes) for name, leaf in faulty}
     largest = sorted(nonfinite.items(), key=lambda entry: -entry[1][1])[:_NAMED_LEAVES]
 
     files = json_files | orbax_files.step_files(items, metrics, custom_metadata, *times)
     listed = {key: (len(data), crc32c(data)) for key, data in files.items()}
     listed |= {key: entry for part in parts for key, entry in part.files.items()}
-    written = zip((array.tobytes() for array in checksums), levels, strict=True)
-    files[CONTENTS] = require_readable(encode_contents(items, listed, written), METADATA_LIMIT, "The table of contents")
+    files[CONTENTS] = require_readable(encode_contents(items, listed), METADATA_LIMIT, "The table of contents")
 
-    sizes = dict.fromkeys(items, 0)
+    sizes = {name: sum(size for _, size in item.chunk_files()) for name, item in items.items()}
     for key, (size, _) in listed.items():
         item = key.partition("/")[0]
         if item in sizes:
             sizes[item] += size
-    for (item, leaf), counts in zip(arrays, writes, strict=True):
-        sizes[item] += len(counts) * leaf.chunk_bytes
     linkable = sorted({item for part in parts for item in part.linkable_items})
-    return Assembled(files, crc32c(files[CONTENTS]), sizes, levels.count(NAN), dict(largest), linkable)
+    nan_leaves = sum(leaf.has_nan for _, leaf in faulty)
+    return Assembled(files, crc32c(files[CONTENTS]), sizes, nan_leaves, dict(largest), linkable)
+
+
+class _ArrayTable:
+    """Collects what is known of an array's chunks."""
+
+    def __init__(self, item: str, leaf: Leaf) -> None:
+        count = grid.count(leaf.shape, leaf.chunk_shape)
+        self.item, self.leaf, self.level = item, leaf, FINITE
+        self.writes, self.checksums = bytearray(count), bytearray(TRAILER * count)
+        self.sizes = bytearray(SIZE.size * count * leaf.compressed)
+        self.places = bytearray(PACK_PLACE.size * count * leaf.packed)
+
+    def stored_leaf(self) -> Leaf:
+        if self.writes.count(1) != len(self.writes):
+            raise AssertionError("The processes did not write each chunk exactly once.")
+        return replace(
+            self.leaf,
+            checksums=bytes(self.checksums),
+            sizes=bytes(self.sizes),
+            places=bytes(self.places),
+            has_nan=self.level == NAN,
+            has_inf=self.level == INFINITE,
+        )
+
+
+def _as_stored(items: dict[str, Item], parts: list[Part]) -> dict[str, Item]:
+    """Returns the items with their packs, and with each chunk's checksum, size and place."""
+    tables = [_ArrayTable(name, leaf) for name, item in items.items() for leaf in item.leaves if leaf.is_array]
+    packs: dict[str, dict[tuple[int, int], list[int]]] = {name: {} for name in items}  # each one's index and size
+    for process, part in enumerate(parts):
+        for array, position, checksum, level, size, number, offset in _ROW.iter_unpack(part.chunks):
+            table = tables[array]
+            table.writes[position] += 1
+            table.level = max(table.level, level)
+            SIZE.pack_into(table.checksums, TRAILER * position, checksum)
+            if table.sizes:
+                SIZE.pack_into(table.sizes, SIZE.size * position, size)
+            if table.places:
+                pack = packs[table.item].setdefault((process, number), [len(packs[table.item]), 0])
+                pack[1] += size
+                PACK_PLACE.pack_into(table.places, PACK_PLACE.size * position, pack[0], offset)
+    stored = (table.stored_leaf() for table in tables)
+    return {
+        name: replace(
+            item,
+            leaves=[next(stored) if leaf.is_array else leaf for leaf in item.leaves],
+            packs=[(pack_name(*pack), size) for pack, (_, size) in packs[name].items()],
+        )
+        for name, item in items.items()
+    }

@@ -11,12 +11,15 @@ from collections.abc import Hashable, Sequence
 from ckptkeeper.arrays import devices, fetching
 from ckptkeeper.config.settings import Settings
 from ckptkeeper.errors import InsufficientDisk, InsufficientMemory
+from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.memory.projection import Demand, Projection
 from ckptkeeper.run.writer import Writer
 from ckptkeeper.saving import staging
+from ckptkeeper.saving.compressing import Speeds
 from ckptkeeper.saving.cutting import Chunk
-from ckptkeeper.saving.demand import demand_of, make_disk_room
+from ckptkeeper.saving.demand import demand_of, fit_on_disk
+from ckptkeeper.saving.encoding import Encoding
 from ckptkeeper.saving.flattening import FlatState
 from ckptkeeper.saving.placement import SMALL_CHUNK, Room, device_room, place
 from ckptkeeper.saving.plan import Budget, copy_batches
@@ -31,14 +34,15 @@ _MOST_SLACK_SECONDS = 30.0
 
 
 class Budgeter:
-    def __init__(self, preflight: Preflight, writer: Writer | None, processes: int, settings: Settings) -> None:
+    def __init__(self, preflight: Preflight, writer: Writer | None, cluster: Cluster, settings: Settings) -> None:
         self._preflight, self._writer = preflight, writer
-        self._processes, self._device_budget = processes, settings.device_budget
+        self._cluster, self._device_budget = cluster, settings.device_budget
         self._held_on_device: Counter[Hashable] = Counter()
         self._written_bytes_per_second = 0.0
         self._last_save_at: float | None = None
         self.accelerator_is_warm = self._warned = False
-        self.preparer = staging.Preparer()
+        self.preparer, self.speeds = staging.Preparer(), Speeds()
+        self.encoding = Encoding(settings.compression, settings.link_unchanged and preflight.store.can_link)
         self.untrained = {0}
         """Steps at which no train step has run yet, so that its peak device memory is unknown."""
 
@@ -50,7 +54,7 @@ class Budgeter:
             self.preparer.give_back()
             projection = self._preflight.save(demand)
         if isinstance(projection.refusal, InsufficientDisk):
-            projection = make_disk_room(demand, self._preflight, self._writer, only_count=state.abstract)
+            projection = fit_on_disk(state, demand, self._preflight, self._writer, self._cluster)
         if projection.warnings and not self._warned:
             self._warned = True
             log.warning("%s", " ".join(projection.warnings))
@@ -68,11 +72,11 @@ class Budgeter:
         room = self._room(projection, [] if step in self.untrained else accelerators)
         # Prepared memory was within the budget, but now counts as in use.
         room = room._replace(host=max(room.host, self.preparer.prepared_bytes))
-        return Budget(chunk_bytes, projection.threads, room)
+        return Budget.of(projection, room, self.encoding)._replace(chunk_bytes=chunk_bytes)
 
     def learn(self, projection: Projection, written: Written, seconds: float) -> None:
         """Takes from a committed save what the next can use."""
-        self._preflight.learn(projection.demand.stored_bytes, seconds)
+        self._preflight.learn(projection.demand.stored_bytes, seconds - written.avoidable_seconds)
         self._held_on_device |= Counter(written.held_on_device)
         self._written_bytes_per_second = written.bytes_per_second
         self._prepare_for(projection.demand, written.chunks)
@@ -117,7 +121,7 @@ class Budgeter:
         self.preparer.follow(forecast, sum(size for size, device in sizes if device))
 
     def _demand(self, state: FlatState, tracked_bytes: int = 0) -> Demand:
-        demand = demand_of(state, self._processes, tracked_bytes)
+        demand = demand_of(state, self._cluster.processes, self.encoding, tracked_bytes)
         return dataclasses.replace(demand, cold_accelerator=False) if self.accelerator_is_warm else demand
 
 

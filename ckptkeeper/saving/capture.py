@@ -68,6 +68,10 @@ class Captured:
         self._buffer = chunks.ThreadBuffer()
         self._copier: Task | None = None
 
+    @property
+    def device_needs_writer(self) -> bool:
+        return self._on_device.need_writer
+
     def copy_to_host(self) -> None:
         """Starts the copies to the host, and returns once the writer has something to do."""
         staged = list(self._staged)
@@ -83,7 +87,7 @@ class Captured:
             self._wait_for_copy(first)
 
     def take(self, chunk: Chunk) -> np.ndarray:
-        """Returns the chunk's file, without its checksum. It is valid until this thread takes another."""
+        """Returns the chunk's file, with only its elements set. This thread may use it until it takes another."""
         self._wait_for_copy(chunk)
         file = self._staged.pop(chunk, None)
         if file is not None and self._uncopied:

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from ckptkeeper.arrays import devices, fetching, launching, mapped, shardings
 from ckptkeeper.format import chunks, grid
-from ckptkeeper.format.contents import Item, Leaf, chunk_key
+from ckptkeeper.format.contents import Item, Leaf, chunk_name
+from ckptkeeper.saving.encoding import Encoding
 from ckptkeeper.saving.flattening import Array, FlatState
 from ckptkeeper.units import MiB
 
@@ -51,17 +52,23 @@ class Chunk(msgspec.Struct, eq=False, gc=False):
     item: str
     cell: grid.Shape
     size: int
-    """The size of its file."""
+    """Its size in memory, which is that of its file if it is stored as it is."""
     pieces: list[Piece]
     """Emptied once copied: on the CPU backend, a view that lives on stops the next step from donating."""
     device: devices.Device | None
     """The accelerator that holds all of it, if one does."""
     checksum: int = 0
+    plain_checksum: int = 0
+    """What `checksum` would be without compression, so it depends only on the values."""
     nonfinite: int = 0
+    stored_size: int = 0
+    pack: int = 0
+    offset: int = 0
+    """If its leaf is packed, where it is in this process's pack number `pack`."""
 
     @property
     def key(self) -> str:
-        return chunk_key(self.item, self.leaf, self.cell)
+        return f"{self.item}/{chunk_name(self.leaf, self.cell)}"
 
     def elements(self, file: np.ndarray) -> np.ndarray:
         return chunks.elements(file, self.leaf.chunk_shape, chunks.dtype_named(self.leaf.dtype))
@@ -81,9 +88,11 @@ class Chunk(msgspec.Struct, eq=False, gc=False):
         self.pieces = []
 
 
-def cut_state(state: FlatState, chunk_bytes: int, process: int, processes: int) -> tuple[dict[str, Item], list[Chunk]]:
-    """Returns the state's items with a chunk shape in each array's leaf, and the chunks that this process writes."""
-    leaves, own = cut_arrays(state.arrays, chunk_bytes, process, processes)
+def cut_state(
+    state: FlatState, chunk_bytes: int, process: int, processes: int, encoding: Encoding
+) -> tuple[dict[str, Item], list[Chunk]]:
+    """Returns the state's items with each array's layout in its leaf, and the chunks that this process writes."""
+    leaves, own = cut_arrays(state.arrays, chunk_bytes, process, processes, encoding)
     with_chunk_shape = {id(array.leaf): leaf for array, leaf in zip(state.arrays, leaves, strict=True)}
     items = {
         name: replace(item, leaves=[with_chunk_shape.get(id(leaf), leaf) for leaf in item.leaves])
@@ -92,12 +101,17 @@ def cut_state(state: FlatState, chunk_bytes: int, process: int, processes: int) 
     return items, own
 
 
-def cut_arrays(arrays: list[Array], chunk_bytes: int, process: int, processes: int) -> tuple[list[Leaf], list[Chunk]]:
-    """Returns each array's leaf with its chunk shape, and the chunks that this process writes.
+def cut_arrays(
+    arrays: list[Array], chunk_bytes: int, process: int, processes: int, encoding: Encoding | None = None
+) -> tuple[list[Leaf], list[Chunk]]:
+    """Returns each array's leaf with its chunk shape and encoding, and the chunks that this process writes.
 
     The replicas of a shard take turns by the chunk's position, so the processes need not talk to share out the work.
     """
     leaves = [replace(array.leaf, chunk_shape=choose_chunk(array, chunk_bytes, processes)) for array in arrays]
+    if encoding:
+        for leaf, is_packed in zip(leaves, encoding.packs(arrays), strict=True):
+            leaf.compressed, leaf.packed = encoding.compresses(leaf.data_bytes), is_packed
     own: list[Chunk] = []
     with jax.transfer_guard("allow"):
         for index, (array, leaf) in enumerate(zip(arrays, leaves, strict=True)):

@@ -48,11 +48,17 @@ class DeviceCopies:
     def __init__(self, held: Sequence[Chunk], host_room: int, bytes_per_second: float, threads: int, job: Job) -> None:
         self._held = dict.fromkeys(held)
         self._effort_left = sum(map(_effort, held))
+        self._bytes_left = sum(footprint(chunk.size) for chunk in held)
         self._host_room, self._bytes_per_second, self._threads, self._job = host_room, bytes_per_second, threads, job
         self._watches = [_DeviceWatch(device) for device in {chunk.device for chunk in held}]
         self._moved: dict[Chunk, Future[np.ndarray]] = {}
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._guard: Task | None = None
+
+    @property
+    def need_writer(self) -> bool:
+        """Whether more is held than could be moved to the host within the budget."""
+        return self._bytes_left > max(0, self._host_room)
 
     def start_guard(self) -> bool:
         """Call just before the train loop goes on. Returns False if it must not, for want of a thread."""
@@ -115,6 +121,7 @@ class DeviceCopies:
     def _forget(self, chunk: Chunk) -> None:
         del self._held[chunk]
         self._effort_left -= _effort(chunk)
+        self._bytes_left -= footprint(chunk.size)
 
 
 class _DeviceWatch:

@@ -22,7 +22,7 @@ class Job:
     the save, and the background never waits for it without a way out.
     """
 
-    def __init__(self, waiting_threads: set[int] | None = None) -> None:
+    def __init__(self, waiting_threads: set[int] | None = None, is_preempted: Callable[[], bool] = bool) -> None:
         """`waiting_threads` holds the ids of the threads that are waiting for the save's result."""
         self._caller, self._waiting_threads = (
             threading.current_thread(),
@@ -38,6 +38,8 @@ class Job:
         self.began = time.monotonic()
         """When the job began, moved on by any wait for queued train steps."""
         self.released_at: float | None = None
+        self.holds_up_next_save = False
+        self._is_preempted = is_preempted
 
     def run(self, work: Callable[[], None]) -> bool:
         """Starts `work`, and returns True once it has released the caller, or False if it ended without that."""
@@ -72,6 +74,15 @@ class Job:
         if not self.error:
             self.released_at = time.monotonic()
             self._for_caller.put(None)
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether every moment that it takes is lost to training, or to a preemption's grace."""
+        return self.holds_up_next_save or self._is_preempted()
+
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._waiting_threads)
 
     @property
     def caller_is_waiting(self) -> bool:

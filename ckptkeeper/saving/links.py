@@ -11,15 +11,15 @@ from ckptkeeper.errors import StorageError
 from ckptkeeper.format import chunks
 from ckptkeeper.format.checksums import TRAILER
 from ckptkeeper.format.contents import FINITE, Item, Leaf
+from ckptkeeper.saving import encoding
 from ckptkeeper.saving.cutting import Chunk, sources_on_accelerators
 from ckptkeeper.saving.fingerprint import KEY_BYTES, device_batches, fingerprints
 from ckptkeeper.saving.job import Job
 from ckptkeeper.storage import Store, join
-from ckptkeeper.units import KiB, format_size
+from ckptkeeper.units import format_size
 
 log = logging.getLogger("ckptkeeper")
 
-_WORTH_LINKING = 64 * KiB
 _SAVES_FOR_A_FULL_CHECK = 10
 
 
@@ -57,10 +57,10 @@ class Links:
         same = {chunk: leaf for chunk, leaf in pairs if leaf and _is_stored_alike(chunk.leaf, leaf)}
         self._folder, self._files = folder, {}
         for (chunk, leaf), fingerprint in zip(same.items(), fingerprints(list(same), self._key, threads), strict=True):
-            checksum = int.from_bytes(leaf.checksums[TRAILER * chunk.position :][:TRAILER], "little")
+            checksum = int.from_bytes(leaf.checksum(chunk.position), "little")
             key = join(folder, chunk.key)
             with suppress(FileNotFoundError, StorageError):
-                size, modified = self._store.size(key), self._store.modified(key)
+                size, modified = leaf.stored_size(chunk.position), self._store.modified(key)
                 self._files[chunk.key] = _File(fingerprint, size, checksum, FINITE, modified)
 
     def link(self, own: Sequence[Chunk], folder: str, threads: int, job: Job) -> list[Chunk]:
@@ -84,6 +84,7 @@ class Links:
                     self._store.delete(join(folder, chunk.key))
             elif tried_early[chunk] if chunk in tried_early else self._link_one(chunk.key, file, folder):
                 chunk.checksum, chunk.nonfinite, chunk.pieces = file.checksum, file.nonfinite, []
+                chunk.stored_size = file.size
                 linked.append(chunk)
         keys = {chunk.key for chunk in linked}
         self._next_files = {key: file._replace(is_shared=True) for key, file in self._files.items() if key in keys}
@@ -94,7 +95,8 @@ class Links:
         for chunk, fingerprint in self._fingerprints.items():
             if chunk.key not in self._next_files:
                 modified = self._store.modified(join(folder, chunk.key))
-                self._next_files[chunk.key] = _File(fingerprint, chunk.size, chunk.checksum, chunk.nonfinite, modified)
+                file = _File(fingerprint, chunk.stored_size, chunk.checksum, chunk.nonfinite, modified)
+                self._next_files[chunk.key] = file
         return sorted({chunk.item for chunk in self._fingerprints})
 
     def committed(self, folder: str) -> None:
@@ -150,9 +152,9 @@ class LinkAdvice:
         if self._checksums is None:
             return
         previous, large = self._checksums, _worth_linking(written, self._store)
-        self._checksums = {(chunk.array, chunk.position): chunk.checksum for chunk in large}
-        unchanged = sum(chunk.size for chunk in large if previous.get((chunk.array, chunk.position)) == chunk.checksum)
-        total = sum(chunk.size for chunk in written)
+        self._checksums = {(chunk.array, chunk.position): chunk.plain_checksum for chunk in large}
+        unchanged = sum(x.stored_size for x in large if previous.get((x.array, x.position)) == x.plain_checksum)
+        total = sum(chunk.stored_size for chunk in written)
         if unchanged and 4 * unchanged >= total:
             self._checksums = None
             log.warning(
@@ -164,11 +166,11 @@ class LinkAdvice:
 
 
 def _worth_linking(own: Sequence[Chunk], store: Store) -> list[Chunk]:
-    return [chunk for chunk in own if chunk.size >= _WORTH_LINKING] if store.can_link else []
+    return [chunk for chunk in own if chunk.leaf.data_bytes >= encoding.WORTH_LINKING] if store.can_link else []
 
 
 def _is_stored_alike(restored: Leaf, stored: Leaf) -> bool:
     """Whether saving the restored array would give the stored files. A step does not say which chunks are finite."""
     is_finite = not (stored.has_nan or stored.has_inf)
-    layouts = [(leaf.dtype, leaf.shape, leaf.chunk_shape) for leaf in (restored, stored)]
+    layouts = [(leaf.dtype, leaf.shape, leaf.chunk_shape, leaf.compressed, leaf.packed) for leaf in (restored, stored)]
     return is_finite and layouts[0] == layouts[1]

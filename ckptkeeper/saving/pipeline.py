@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from ckptkeeper.arrays.side_files import store_files
 from ckptkeeper.saving import staging
-from ckptkeeper.saving.assembly import Part, pack
+from ckptkeeper.saving.assembly import Part, rows_of
 from ckptkeeper.saving.capture import capture
+from ckptkeeper.saving.compressing import Speeds
 from ckptkeeper.saving.flattening import FlatState
 from ckptkeeper.saving.job import Job
 from ckptkeeper.saving.links import Links
@@ -40,6 +41,7 @@ def write_items(
     links: Links | None = None,
     write_more: Callable[[], Files] | None = None,
     allocate: staging.Allocator = staging.allocate_fresh,
+    speeds: Speeds | None = None,
 ) -> Share:
     """Runs the stages `plan`, `capture` and `write` for this process's share of `state`.
 
@@ -54,7 +56,8 @@ def write_items(
     if write_more:
         files |= job.ask_caller(write_more)()
     with capture(plan(state, folder, budget, job, process, processes, links), job, allocate) as captured:
-        written = write(captured, store, folder, job)
+        written = write(captured, store, folder, job, process, speeds or Speeds())
     own = [*written.linked, *written.chunks]
-    part = Part(pack(own), files, links.written(folder) if links else [])
-    return Share(part, [join(folder, key) for key in (*files, *(chunk.key for chunk in own))], written)
+    part = Part(rows_of(own), files, links.written(folder) if links else [])
+    keys = [*files, *written.keys, *(chunk.key for chunk in written.linked)]
+    return Share(part, [join(folder, key) for key in keys], written)

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from ckptkeeper.arrays import devices, launching
 from ckptkeeper.format.contents import Item
+from ckptkeeper.memory.projection import Projection
 from ckptkeeper.saving.cutting import Chunk, cut_state
+from ckptkeeper.saving.encoding import Encoding
 from ckptkeeper.saving.flattening import FlatState
 from ckptkeeper.saving.job import Job
 from ckptkeeper.saving.links import Links
@@ -20,11 +22,22 @@ class Budget(NamedTuple):
     chunk_bytes: int
     threads: int
     room: Room
+    encoding: Encoding
+    workspaces: int
+    """How many chunks may be compressed, or packs be filled, at once."""
+    stalls_training: bool = True
+    """False if the caller has chosen to wait for the whole save."""
+
+    @classmethod
+    def of(cls, projection: Projection, room: Room, encoding: Encoding) -> "Budget":
+        if projection.demand.compression_gain:  # it fits on the disk only once compressed
+            encoding = encoding._replace(compression="max")
+        return cls(projection.chunk_bytes, projection.threads, room, encoding, max(1, projection.workspaces))
 
 
 class Plan(NamedTuple):
     items: dict[str, Item]
-    """With each leaf's chunk shape."""
+    """With each leaf's chunk shape and encoding."""
     places: dict[Chunk, Place]
     """This process's chunks that are to be written."""
     linked: list[Chunk]
@@ -35,7 +48,7 @@ def plan(
     state: FlatState, folder: str, budget: Budget, job: Job, process: int, processes: int, links: Links | None
 ) -> Plan:
     """Takes the arrays out of `state`: from here on only the chunks refer to them."""
-    items, own = cut_state(state, budget.chunk_bytes, process, processes)
+    items, own = cut_state(state, budget.chunk_bytes, process, processes, budget.encoding)
     state.arrays = []
     linked = links.link(own, folder, budget.threads, job) if links else []
     unlinked = [chunk for chunk in own if chunk.pieces]

@@ -64,9 +64,11 @@ class Saver:
         settings: Settings,
         after_save: Callable[[SaveReport, Mapping[str, Item]], None],
         save_soon: Callable[[], None],
+        is_preempted: Callable[[], bool],
     ) -> None:
         self._store, self._writer, self._cluster, self._budgeter = store, writer, cluster, budgeter
         self._tracker, self._after_save, self._save_soon = tracker, after_save, save_soon
+        self._is_preempted = is_preempted
         self._links = Links(store) if settings.link_unchanged else None
         self._link_advice = None if settings.link_unchanged or not cluster.is_primary else LinkAdvice(store)
         self._job: Job | None = None
@@ -86,16 +88,23 @@ class Saver:
     ) -> SaveHandle:
         """Returns once the save no longer needs `state`. An `urgent` save is tried however short memory is."""
         called = time.monotonic()
+        if self._job:
+            self._job.holds_up_next_save = True
         self.wait_for_commit()
         waited, handle = time.monotonic() - called, SaveHandle(step)
-        job = Job(handle.waiting_threads)
+        job = Job(handle.waiting_threads, self._is_preempted)
         request: _Request
 
         def offer() -> tuple[int, dict[str, str]]:
             nonlocal request
             request = self._check(step, state, metrics, for_orbax, urgent, job)
+            encoding = str(self._budgeter.encoding)
             digests = uniformity.digests(request.state) if self._cluster.processes > 1 else {}
-            return request.projection.chunk_bytes, {"the step's number": str(step), **digests}
+            return request.projection.chunk_bytes, {
+                "the step's number": str(step),
+                "their settings": encoding,
+                **digests,
+            }
 
         draft, chunk_bytes = self._cluster.agree("begin", offer, partial(self._begin, step))
         # From here on the job ends the save, even one that has failed: the other processes expect to hear.
@@ -112,7 +121,7 @@ class Saver:
         if not (is_real and (self._links or flat.uses_accelerator())):
             return
         chunk_bytes = min(LARGEST_CHUNK, projection.chunk_bytes)
-        _, own = cut_state(flat, chunk_bytes, self._cluster.process, self._cluster.processes)
+        _, own = cut_state(flat, chunk_bytes, self._cluster.process, self._cluster.processes, self._budgeter.encoding)
         self._budgeter.warm_up(flat, own)
         if self._links:
             self._links.warm_up(own)
@@ -214,6 +223,7 @@ class Saver:
                 links=self._links,
                 write_more=partial(tracked.write, store, draft.files, cluster.process) if tracked else None,
                 allocate=budgeter.preparer.allocate,
+                speeds=budgeter.speeds,
             )
             if not writer:
                 store.sync(share.unsynced)

@@ -11,7 +11,7 @@ import msgspec
 
 from ckptkeeper.arrays.items import Items, Tree
 from ckptkeeper.config.settings import Settings
-from ckptkeeper.errors import StateMismatch
+from ckptkeeper.errors import InsufficientDisk, StateMismatch
 from ckptkeeper.format import bare
 from ckptkeeper.format.checksums import crc32c, encode_document
 from ckptkeeper.format.contents import CONTENTS, DEFAULT_ITEM, Contents, label
@@ -22,8 +22,9 @@ from ckptkeeper.run.layout import RECORD, Record
 from ckptkeeper.run.writer import Draft
 from ckptkeeper.saving import staging, uniformity
 from ckptkeeper.saving.assembly import Part, assemble
-from ckptkeeper.saving.demand import demand_of
+from ckptkeeper.saving.demand import demand_of, fit_on_disk
 from ckptkeeper.saving.destination import Destination
+from ckptkeeper.saving.encoding import Encoding
 from ckptkeeper.saving.flattening import FlatState
 from ckptkeeper.saving.job import Job
 from ckptkeeper.saving.pipeline import Share, write_items
@@ -90,10 +91,14 @@ class PendingSave:
         def offer() -> tuple[int, dict[str, str]]:
             nonlocal flat, budget
             flat = self._flatten(state)
-            projection = Preflight(destination.store, self._settings).save(demand_of(flat, cluster.processes))
+            preflight, encoding = Preflight(destination.store, self._settings), Encoding(self._settings.compression)
+            demand = demand_of(flat, cluster.processes, encoding)
+            projection = preflight.save(demand)
+            if isinstance(projection.refusal, InsufficientDisk):
+                projection = fit_on_disk(flat, demand, preflight, None, cluster)
             projection.check()
             room = Room(staging.without_padding(projection.staged_bytes) if background else 0)
-            budget = Budget(projection.chunk_bytes, projection.threads, room)
+            budget = Budget.of(projection, room, encoding)._replace(stalls_training=background)
             digests = uniformity.digests(flat) if cluster.processes > 1 else {}
             return budget.chunk_bytes, {"the checkpoint's name": destination.name, **digests}
 

@@ -1,15 +1,19 @@
-"""The third stage of a save: checksumming the captured chunks, and writing them."""
+"""The third stage of a save: compressing and checksumming the captured chunks, and writing them."""
 
+import itertools
 import threading
 import time
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
-from ckptkeeper.format import chunks
+import numpy as np
+
+from ckptkeeper.format import blosc, chunks
 from ckptkeeper.format.checksums import TRAILER
-from ckptkeeper.format.contents import Item
+from ckptkeeper.format.contents import FRAME_HEADER, Item, pack_name
 from ckptkeeper.memory.processes import own_memory
 from ckptkeeper.saving.capture import Captured
+from ckptkeeper.saving.compressing import Compressor, Haste, Speeds
 from ckptkeeper.saving.cutting import Chunk
 from ckptkeeper.saving.job import Job
 from ckptkeeper.saving.placement import SMALL_CHUNK
@@ -23,39 +27,141 @@ class Written(NamedTuple):
     items: dict[str, Item]
     chunks: list[Chunk]
     linked: list[Chunk]
+    keys: list[str]
+    """The files of `chunks`."""
     bytes_by_place: dict[str, int]
     held_on_device: Mapping[Hashable, int]
     bytes_per_second: float
+    """How fast the next save can count on chunks being taken, however well they compress."""
+    avoidable_seconds: float
+    """How much sooner an urgent save would have been done."""
     peak_memory: int
 
 
-def write(captured: Captured, store: Store, folder: str, job: Job) -> Written:
-    plan, order = captured.plan, captured.order
-    size, began = sum(chunk.size for chunk in order), time.monotonic()
-    threads = min(plan.budget.threads, useful_threads(store, len(order), size))
-    in_flight, peak_memory = threading.Semaphore(threads), own_memory()
-
-    def write_chunk(chunk: Chunk) -> None:
-        nonlocal peak_memory
-        try:
-            file = captured.take(chunk)
-            chunk.nonfinite = chunks.scan(chunk.elements(file))
-            chunk.checksum = chunks.seal(file)
-            with in_flight:
-                store.write(join(folder, chunk.key), file.data)
-        except BaseException as error:
-            job.cancel(error)  # stops the copies too
-            raise
-        if chunk.size >= SMALL_CHUNK:
-            peak_memory = max(peak_memory, own_memory())
-
-    # Writes tend to end together. Spare threads have the next chunks checksummed by then, and need no buffer.
+def write(captured: Captured, store: Store, folder: str, job: Job, process: int, speeds: Speeds) -> Written:
+    plan, files = captured.plan, _files(captured, process)
+    size, began = sum(chunk.size for chunk in captured.order), time.monotonic()
+    threads = min(plan.budget.threads, useful_threads(store, len(files), size))
+    writer = _FileWriter(captured, store, folder, job, threads, speeds)
+    # Writes tend to end together. Spare threads have the next chunks ready by then, and need no buffer.
     has_spares = threads > 1 and all(where == "host" for where in captured.places.values())
-    map_parallel(write_chunk, order, 2 * threads if has_spares else threads)
+    map_parallel(lambda key: writer.write(key, files[key]), list(files), 2 * threads if has_spares else threads)
     job.check()
 
-    by_place = {"linked": sum(chunk.size - TRAILER for chunk in plan.linked), "device": 0, "host": 0, "direct": 0}
+    by_place = {"linked": sum(chunk.leaf.data_bytes for chunk in plan.linked), "device": 0, "host": 0, "direct": 0}
     for chunk, where in captured.places.items():
-        by_place[where] += chunk.size - TRAILER
-    speed = size / (time.monotonic() - began)
-    return Written(plan.items, list(plan.places), plan.linked, by_place, captured.held_on_device, speed, peak_memory)
+        by_place[where] += chunk.leaf.data_bytes
+    seconds = time.monotonic() - began
+    plain_seconds = size / (speeds.storage.value or 1)
+    return Written(
+        items=plan.items,
+        chunks=list(plan.places),
+        linked=plan.linked,
+        keys=list(files),
+        bytes_by_place=by_place,
+        held_on_device=captured.held_on_device,
+        bytes_per_second=size / max(seconds, plain_seconds),
+        avoidable_seconds=max(0, seconds - plain_seconds) if writer.took_its_time else 0,
+        peak_memory=writer.peak_memory,
+    )
+
+
+def _files(captured: Captured, process: int) -> dict[str, list[Chunk]]:
+    """Returns the chunks of each file, in writing order. A pack's chunks are from one place, and fill a workspace."""
+    files: dict[str, list[Chunk]] = {}
+    open_packs: dict[tuple[str, str], tuple[int, list[Chunk], int]] = {}
+    numbers = itertools.count()
+    for chunk in captured.order:
+        if not chunk.leaf.packed:
+            files[chunk.key] = [chunk]
+            continue
+        kind = (chunk.item, captured.places[chunk])
+        number, packed, room = open_packs.get(kind, (0, [], 0))
+        if chunk.size > room:
+            number, packed, room = next(numbers), [], captured.plan.budget.chunk_bytes
+            files[join(chunk.item, pack_name(process, number))] = packed
+        chunk.pack = number
+        packed.append(chunk)
+        open_packs[kind] = number, packed, room - chunk.size
+    return files
+
+
+class _FileWriter:
+    """Writes files of chunks, from any number of threads."""
+
+    def __init__(self, captured: Captured, store: Store, folder: str, job: Job, threads: int, speeds: Speeds) -> None:
+        self._captured, self._store, self._folder, self._job, self._speeds = captured, store, folder, job, speeds
+        self._budget = budget = captured.plan.budget
+        self._compressor = Compressor(budget.encoding.compression, budget.workspaces, speeds)
+        self._in_flight = threading.Semaphore(threads)
+        self.peak_memory = own_memory()
+        self.took_its_time = False
+        """Whether any chunk was compressed that an urgent save might have stored as it is."""
+
+    def write(self, key: str, own: list[Chunk]) -> None:
+        try:
+            if own[0].leaf.packed:
+                with self._compressor.workspace(sum(chunk.size for chunk in own)) as pack:
+                    self._write(key, self._fill_pack(pack, own))
+            else:
+                self._write(key, self._own_file(*own))
+        except BaseException as error:
+            self._job.cancel(error)  # stops the copies too
+            raise
+
+    def _own_file(self, chunk: Chunk) -> np.ndarray:
+        file = self._take(chunk)
+        choice = self._choose(chunk, file)
+        if choice:
+            with self._compressor.workspace(chunk.size) as out:
+                if self._compress(chunk, file, choice, out):  # moved back, so that the write holds no workspace
+                    file[: chunk.stored_size] = out[: chunk.stored_size]
+        return file[: chunk.stored_size]
+
+    def _fill_pack(self, pack: np.ndarray, own: list[Chunk]) -> np.ndarray:
+        end = 0
+        for chunk in own:
+            file = self._take(chunk)
+            choice = self._choose(chunk, file)
+            if not (choice and self._compress(chunk, file, choice, pack[end:])):
+                pack[end : end + chunk.size] = file
+            chunk.offset, end = end, end + chunk.stored_size
+        return pack[:end]
+
+    def _take(self, chunk: Chunk) -> np.ndarray:
+        """Returns the chunk's file as it is stored without compression."""
+        file = self._captured.take(chunk)
+        chunk.nonfinite = chunks.scan(chunk.elements(file))
+        if chunk.leaf.compressed:
+            file.data[:FRAME_HEADER] = blosc.stored_header(chunk.leaf.data_bytes)
+        chunk.checksum = chunk.plain_checksum = chunks.seal(file)
+        chunk.stored_size = chunk.size
+        return file
+
+    def _choose(self, chunk: Chunk, file: np.ndarray) -> tuple[blosc.Codec, float] | None:
+        if not chunk.leaf.compressed:
+            return None
+        return self._compressor.choose(file[FRAME_HEADER:-TRAILER], chunk.leaf.itemsize, self._haste(chunk))
+
+    def _compress(self, chunk: Chunk, file: np.ndarray, choice: tuple[blosc.Codec, float], out: np.ndarray) -> bool:
+        """Puts the chunk's compressed file at the start of `out`, unless it would be no smaller."""
+        self._job.check()
+        haste = self._haste(chunk)
+        self.took_its_time |= haste is not Haste.URGENT and self._budget.encoding.compression == "auto"
+        size = self._compressor.compress(file[FRAME_HEADER:-TRAILER], chunk.leaf.itemsize, choice, haste, out)
+        if size:
+            chunk.stored_size = size + TRAILER
+            chunk.checksum = chunks.seal(out[: chunk.stored_size])
+        return bool(size)
+
+    def _haste(self, chunk: Chunk) -> Haste:
+        is_direct = self._captured.places[chunk] == "direct"
+        if self._job.is_urgent or self._captured.device_needs_writer or (is_direct and self._budget.stalls_training):
+            return Haste.URGENT
+        return Haste.AWAITED if is_direct or self._job.is_awaited else Haste.BACKGROUND
+
+    def _write(self, key: str, file: np.ndarray) -> None:
+        with self._in_flight, self._speeds.writing(len(file)):
+            self._store.write(join(self._folder, key), file.data)
+        if len(file) >= SMALL_CHUNK or self.took_its_time:
+            self.peak_memory = max(self.peak_memory, own_memory())

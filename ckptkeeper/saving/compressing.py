@@ -1,0 +1,180 @@
+"""Choosing a codec for each chunk, and running it without taking the cores from training."""
+
+import enum
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from queue import LifoQueue
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from ckptkeeper.format import blosc, chunks
+from ckptkeeper.format.blosc import FAST, STRONG, Codec
+from ckptkeeper.memory.projection import Compression
+from ckptkeeper.threads import map_parallel
+from ckptkeeper.units import KiB, MiB
+
+T = TypeVar("T")
+
+_NO_GAIN = 0.97
+_FAST_IS_POOR = 1.15  # of the strong codec's size; on real weights the fast one gives 1.03 to 1.08
+_SAMPLE_SLICES, _LARGEST_SLICE = 16, 4 * KiB
+_NICENESS = 10  # a tenth of a contested core. At 19, a chunk that the caller has begun to wait for would take seconds.
+_WORTH_A_THREAD = 256 * KiB
+_REMEMBERED_BYTES = 256 * MiB
+
+
+class Haste(enum.Enum):
+    """Who is waiting for a chunk."""
+
+    BACKGROUND = enum.auto()
+    """Nobody, so it is compressed at low priority."""
+    AWAITED = enum.auto()
+    """Someone who has chosen to wait, so it is compressed at normal priority."""
+    URGENT = enum.auto()
+    """The train loop, a preemption or a device, so it is compressed only if that is quicker."""
+
+
+class Trial(NamedTuple):
+    """How a codec did on a sample of a chunk."""
+
+    ratio: float
+    seconds_per_byte: float
+
+
+def choose_codec(fast: Trial, strong: Trial, cores: float, storage_speed: float | None, haste: Haste) -> Codec | None:
+    """Returns None to store the chunk as it is. `cores` is how many are really to be had."""
+
+    def keeps_ahead(trial: Trial) -> bool:
+        # The margin is for copying and checksumming, which need the cores too.
+        return trial.seconds_per_byte * (1 + trial.ratio) * (storage_speed or 0) <= cores
+
+    if min(fast.ratio, strong.ratio) > _NO_GAIN:
+        return None
+    if keeps_ahead(strong) and strong.ratio <= _NO_GAIN:
+        return STRONG
+    if haste is Haste.URGENT:
+        return FAST if keeps_ahead(fast) and fast.ratio <= _NO_GAIN else None
+    return FAST if fast.ratio <= min(_NO_GAIN, _FAST_IS_POOR * strong.ratio) else STRONG
+
+
+class _RecentRatio:
+    """The ratio of two sums, which forget the more distant past."""
+
+    def __init__(self) -> None:
+        self._sums = (0.0, 0.0)
+
+    @property
+    def value(self) -> float | None:
+        above, below = self._sums
+        return above / below if below else None
+
+    def add(self, above: float, below: float, size: int) -> None:
+        kept, sums = math.exp(-size / _REMEMBERED_BYTES), self._sums
+        self._sums = (kept * sums[0] + above, kept * sums[1] + below)
+
+
+class Speeds:
+    """What writing and compressing have lately achieved. One save hands it to the next."""
+
+    def __init__(self) -> None:
+        self.storage = _RecentRatio()
+        """Stored bytes for each second in which the storage was busy."""
+        self.slowdown = _RecentRatio()
+        """How many times as long as its sample promised a chunk took, at low priority."""
+        self._lock = threading.Lock()
+        self._writes, self._clock, self._changed_at = 0, 0.0, 0.0
+
+    @contextmanager
+    def writing(self, size: int) -> Iterator[None]:
+        """Times a write. Writes that overlap share the time between them."""
+        began = self._count_writes(+1)
+        try:
+            yield
+        finally:
+            self.storage.add(size, self._count_writes(-1) - began, size)
+
+    def _count_writes(self, change: int) -> float:
+        with self._lock:
+            now = time.perf_counter()
+            self._clock += (now - self._changed_at) / self._writes if self._writes else 0
+            self._writes, self._changed_at = self._writes + change, now
+            return self._clock
+
+
+class Compressor:
+    """Compresses the chunks of one save, in a limited number of workspaces."""
+
+    def __init__(self, compression: Compression, workspaces: int, speeds: Speeds) -> None:
+        self._compression, self._workspaces, self._speeds = compression, workspaces, speeds
+        self._free: LifoQueue[list[np.ndarray]] = LifoQueue()
+        for _ in range(workspaces):
+            self._free.put([])
+
+    @contextmanager
+    def workspace(self, size: int) -> Iterator[np.ndarray]:
+        """Waits for a free workspace, and lends `size` bytes of it."""
+        held = self._free.get()
+        try:
+            if not held or len(held[0]) < size:
+                held.clear()
+                held.append(chunks.allocate(size))
+            yield held[0][:size]
+        finally:
+            self._free.put(held)
+
+    def choose(self, data: np.ndarray, width: int, haste: Haste) -> tuple[Codec, float] | None:
+        """Returns the codec for `data` and the seconds that it should take, or None to store it as it is."""
+        if self._compression == "max":
+            return STRONG, 0.0
+        storage_speed = self._speeds.storage.value
+        if haste is Haste.URGENT and storage_speed is None:
+            return None
+        sample = _sample(data)
+        trials = {codec: _try(codec, sample, width) for codec in (FAST, STRONG)}
+        slowdown = self._speeds.slowdown.value if haste is Haste.BACKGROUND else None
+        codec = choose_codec(trials[FAST], trials[STRONG], self._workspaces / (slowdown or 1), storage_speed, haste)
+        return (codec, trials[codec].seconds_per_byte * len(data)) if codec else None
+
+    def compress(
+        self, data: np.ndarray, width: int, choice: tuple[Codec, float], haste: Haste, out: np.ndarray
+    ) -> int | None:
+        """As `blosc.compress`, with what `choose` returned."""
+        codec, expected_seconds = choice
+        if haste is not Haste.BACKGROUND or len(data) < _WORTH_A_THREAD:
+            return blosc.compress(data, width, codec, out)
+        began = time.perf_counter()
+        size = _at_low_priority(lambda: blosc.compress(data, width, codec, out))
+        self._speeds.slowdown.add(time.perf_counter() - began, expected_seconds, len(data))
+        return size
+
+
+def _sample(data: np.ndarray) -> np.ndarray:
+    """Slices from all over a chunk, since a half-full buffer is not alike throughout."""
+    stride = len(data) // _SAMPLE_SLICES // 16 * 16  # whole elements, of any width
+    length = min(_LARGEST_SLICE, max(256, stride // 256 * 16))
+    return data[: stride * _SAMPLE_SLICES].reshape(_SAMPLE_SLICES, stride)[:, :length].reshape(-1) if stride else data
+
+
+def _try(codec: Codec, sample: np.ndarray, width: int) -> Trial:
+    began = time.perf_counter()
+    size = len(blosc.compress_block(sample, width, codec))
+    return Trial(size / len(sample), (time.perf_counter() - began) / len(sample))
+
+
+def _at_low_priority(work: Callable[[], T]) -> T:
+    """Runs `work` on a thread that ends with it, since a thread cannot get its priority back."""
+    caller = threading.get_ident()
+
+    def run(_: None) -> T:
+        if sys.platform == "linux" and threading.get_ident() != caller:  # elsewhere, niceness is the whole process's
+            with suppress(OSError):
+                os.nice(_NICENESS)
+        return work()
+
+    return map_parallel(run, [None], 1)[0]
