@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Self
 
+from ckptkeeper.arrays.items import Items, Tree
 from ckptkeeper.arrays.tracking import Tracker
 from ckptkeeper.config.files import read_config
 from ckptkeeper.config.settings import DEFAULT_SIGNALS, Settings
@@ -19,6 +20,7 @@ from ckptkeeper.errors import (
     StorageError,
 )
 from ckptkeeper.format.contents import Item
+from ckptkeeper.format.orbax_files import METRICS_ITEM
 from ckptkeeper.hosts.cluster import join_cluster
 from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.memory.processes import Presence
@@ -44,6 +46,9 @@ from ckptkeeper.triggers.signals import SignalListener
 from ckptkeeper.units import Duration, Size
 
 log = logging.getLogger("ckptkeeper")
+
+_ORBAX_V1_ITEMS = ("state", "pytree", "items")
+"""What Orbax's v1 API, Keras and MaxText call a step's only item."""
 
 
 class Keeper:
@@ -128,6 +133,7 @@ class Keeper:
             self._cleanups.append(self._schedule.requests.close)
             lock = cluster.on_primary("open", self._open_writer)
             cluster.agree("shared", lambda: self._require_shared(lock))
+            self._item_name = cluster.on_primary("item name", self._inherited_item_name)
             self._budgeter = Budgeter(self._preflight, self._writer, cluster, settings)
             self._cleanups.append(self._budgeter.preparer.close)
             history, save_soon = self._writer and self._run.memory, self._schedule.save_soon
@@ -215,6 +221,8 @@ class Keeper:
         """
         self._check_open()
         step = _step_number(step)
+        if self._item_name and not isinstance(state, Items):
+            state = Items(**{self._item_name: Tree(state)})
         for_orbax = OrbaxMetadata(custom_metadata or {}, orbax_metrics)
         handle = self._saver.save(step, state, metrics or {}, for_orbax, urgent=self.preempted)
         self._schedule.saved(step)
@@ -576,6 +584,12 @@ class Keeper:
         if writer.newest and not writer.newest.thinned:
             self._preflight.learn(writer.newest.size, writer.newest.save_seconds)
         return writer.lease.holder.key
+
+    def _inherited_item_name(self) -> str | None:
+        """The name under which Orbax's v1 API looks for the state, if the run's newest step has it."""
+        newest = self._writer.newest if self._writer else None
+        names = [name for name in newest.items if name != METRICS_ITEM] if newest else []
+        return names[0] if len(names) == 1 and names[0] in _ORBAX_V1_ITEMS else None
 
     def _require_shared(self, lock: str) -> None:
         """Checks that this process sees the lock file that the primary has just made."""

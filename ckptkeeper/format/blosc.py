@@ -13,11 +13,12 @@ import numpy as np
 
 from ckptkeeper.format.chunks import ChunkFault
 from ckptkeeper.format.contents import FRAME_HEADER
-from ckptkeeper.units import MiB
+from ckptkeeper.units import KiB, MiB
 
-BLOCK = MiB
-"""With blosc's default, which is smaller, shuffling gains zstd nothing."""
+BLOCK = 512 * KiB
+"""With less, a shuffled float32's exponents do not fill one of zstd's own blocks, and it gains little."""
 
+_LARGEST_BLOCK = MiB
 _HEADER = struct.Struct("<BBBBIII")
 _VERSIONS = (2, 1)
 _IS_STORED, _IS_UNSPLIT = 0x02, 0x10
@@ -50,7 +51,8 @@ def stored_header(size: int) -> bytes:
 
 def compress_block(data: np.ndarray, width: int, codec: Codec) -> bytes:
     """Returns a frame in fresh memory. `data` is bytes, of elements that are `width` wide."""
-    frame: bytes = _library().compress(data, codec.name, 1, codec.shuffle, BLOCK, width)
+    block = BLOCK // width if codec == FAST else BLOCK  # for lz4, blosc counts it in elements
+    frame: bytes = _library().compress(data, codec.name, 1, codec.shuffle, block, width)
     return frame
 
 
@@ -95,7 +97,7 @@ def decompress(frame: np.ndarray, size: int, out: np.ndarray) -> np.ndarray:
     """Returns the frame's `size` bytes, in `out` unless they are stored as they are. Raises ChunkFault if it cannot."""
     header = _Header(*_HEADER.unpack_from(frame.data))
     # blosc allocates and reads as much as the header says.
-    if (header.data_bytes, header.frame_bytes) != (size, len(frame)) or not 0 < header.block_bytes <= min(size, BLOCK):
+    if (header.data_bytes, header.frame_bytes) != (size, len(frame)) or not 0 < header.block_bytes <= min(size, _LARGEST_BLOCK):
         raise ChunkFault(f"has a header that does not describe its {size} bytes")
     if header.flags & _IS_STORED and len(frame) == FRAME_HEADER + size:
         return frame[FRAME_HEADER:]

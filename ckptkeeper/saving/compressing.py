@@ -1,4 +1,4 @@
-"""Choosing a codec for each chunk, and running it without taking the cores from training."""
+"""Choosing a codec for each chunk, from a sample of it and from how fast the storage is."""
 
 import enum
 import math
@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from queue import LifoQueue
 from typing import NamedTuple, TypeVar
 
@@ -16,16 +17,13 @@ import numpy as np
 from ckptkeeper.format import blosc, chunks
 from ckptkeeper.format.blosc import FAST, STRONG, Codec
 from ckptkeeper.memory.projection import Compression
-from ckptkeeper.threads import map_parallel
+from ckptkeeper.saving import codec_threads
 from ckptkeeper.units import KiB, MiB
 
-T = TypeVar("T")
 
 _NO_GAIN = 0.97
 _FAST_IS_POOR = 1.15  # of the strong codec's size; on real weights the fast one gives 1.03 to 1.08
 _SAMPLE_SLICES, _LARGEST_SLICE = 16, 4 * KiB
-_NICENESS = 10  # a tenth of a contested core. At 19, a chunk that the caller has begun to wait for would take seconds.
-_WORTH_A_THREAD = 256 * KiB
 _REMEMBERED_BYTES = 256 * MiB
 
 
@@ -128,29 +126,25 @@ class Compressor:
         finally:
             self._free.put(held)
 
-    def choose(self, data: np.ndarray, width: int, haste: Haste) -> tuple[Codec, float] | None:
-        """Returns the codec for `data` and the seconds that it should take, or None to store it as it is."""
-        if self._compression == "max":
-            return STRONG, 0.0
-        storage_speed = self._speeds.storage.value
-        if haste is Haste.URGENT and storage_speed is None:
+    def compress(self, data: np.ndarray, width: int, haste: Haste, out: np.ndarray) -> int | None:
+        """As `blosc.compress`, but also returns None if `data` is better stored as it is."""
+        if self._compression == "auto" and haste is Haste.URGENT and self._speeds.storage.value is None:
             return None
-        sample = _sample(data)
-        trials = {codec: _try(codec, sample, width) for codec in (FAST, STRONG)}
-        slowdown = self._speeds.slowdown.value if haste is Haste.BACKGROUND else None
-        codec = choose_codec(trials[FAST], trials[STRONG], self._workspaces / (slowdown or 1), storage_speed, haste)
-        return (codec, trials[codec].seconds_per_byte * len(data)) if codec else None
+        work = partial(self._compress, data, width, haste, out)
+        return codec_threads.run(work, low_priority=haste is Haste.BACKGROUND)
 
-    def compress(
-        self, data: np.ndarray, width: int, choice: tuple[Codec, float], haste: Haste, out: np.ndarray
-    ) -> int | None:
-        """As `blosc.compress`, with what `choose` returned."""
-        codec, expected_seconds = choice
-        if haste is not Haste.BACKGROUND or len(data) < _WORTH_A_THREAD:
-            return blosc.compress(data, width, codec, out)
-        began = time.perf_counter()
-        size = _at_low_priority(lambda: blosc.compress(data, width, codec, out))
-        self._speeds.slowdown.add(time.perf_counter() - began, expected_seconds, len(data))
+    def _compress(self, data: np.ndarray, width: int, haste: Haste, out: np.ndarray) -> int | None:
+        if self._compression == "max":
+            return blosc.compress(data, width, STRONG, out)
+        speeds, sample, began = self._speeds, _sample(data), time.perf_counter()
+        trials = {codec: _try(codec, sample, width) for codec in (FAST, STRONG)}
+        slowdown = speeds.slowdown.value if haste is Haste.BACKGROUND else None
+        codec = choose_codec(trials[FAST], trials[STRONG], self._workspaces / (slowdown or 1), speeds.storage.value, haste)
+        if not codec:
+            return None
+        size = blosc.compress(data, width, codec, out)
+        if haste is Haste.BACKGROUND:
+            speeds.slowdown.add(time.perf_counter() - began, trials[codec].seconds_per_byte * len(data), len(data))
         return size
 
 
@@ -165,16 +159,3 @@ def _try(codec: Codec, sample: np.ndarray, width: int) -> Trial:
     began = time.perf_counter()
     size = len(blosc.compress_block(sample, width, codec))
     return Trial(size / len(sample), (time.perf_counter() - began) / len(sample))
-
-
-def _at_low_priority(work: Callable[[], T]) -> T:
-    """Runs `work` on a thread that ends with it, since a thread cannot get its priority back."""
-    caller = threading.get_ident()
-
-    def run(_: None) -> T:
-        if sys.platform == "linux" and threading.get_ident() != caller:  # elsewhere, niceness is the whole process's
-            with suppress(OSError):
-                os.nice(_NICENESS)
-        return work()
-
-    return map_parallel(run, [None], 1)[0]

@@ -81,10 +81,6 @@ class Job:
         return self.holds_up_next_save or self._is_preempted()
 
     @property
-    def is_awaited(self) -> bool:
-        return bool(self._waiting_threads)
-
-    @property
     def caller_is_waiting(self) -> bool:
         """If it is, it cannot be stuck in the device's allocator."""
         return self._caller.ident in self._waiting_threads

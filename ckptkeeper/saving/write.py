@@ -111,10 +111,9 @@ class _FileWriter:
 
     def _own_file(self, chunk: Chunk) -> np.ndarray:
         file = self._take(chunk)
-        choice = self._choose(chunk, file)
-        if choice:
+        if chunk.leaf.compressed:
             with self._compressor.workspace(chunk.size) as out:
-                if self._compress(chunk, file, choice, out):  # moved back, so that the write holds no workspace
+                if self._compress(chunk, file, out):  # moved back, so that the write holds no workspace
                     file[: chunk.stored_size] = out[: chunk.stored_size]
         return file[: chunk.stored_size]
 
@@ -122,8 +121,7 @@ class _FileWriter:
         end = 0
         for chunk in own:
             file = self._take(chunk)
-            choice = self._choose(chunk, file)
-            if not (choice and self._compress(chunk, file, choice, pack[end:])):
+            if not (chunk.leaf.compressed and self._compress(chunk, file, pack[end:])):
                 pack[end : end + chunk.size] = file
             chunk.offset, end = end, end + chunk.stored_size
         return pack[:end]
@@ -138,17 +136,12 @@ class _FileWriter:
         chunk.stored_size = chunk.size
         return file
 
-    def _choose(self, chunk: Chunk, file: np.ndarray) -> tuple[blosc.Codec, float] | None:
-        if not chunk.leaf.compressed:
-            return None
-        return self._compressor.choose(file[FRAME_HEADER:-TRAILER], chunk.leaf.itemsize, self._haste(chunk))
-
-    def _compress(self, chunk: Chunk, file: np.ndarray, choice: tuple[blosc.Codec, float], out: np.ndarray) -> bool:
-        """Puts the chunk's compressed file at the start of `out`, unless it would be no smaller."""
+    def _compress(self, chunk: Chunk, file: np.ndarray, out: np.ndarray) -> bool:
+        """Puts the chunk's compressed file at the start of `out`, unless it is better stored as it is."""
         self._job.check()
         haste = self._haste(chunk)
         self.took_its_time |= haste is not Haste.URGENT and self._budget.encoding.compression == "auto"
-        size = self._compressor.compress(file[FRAME_HEADER:-TRAILER], chunk.leaf.itemsize, choice, haste, out)
+        size = self._compressor.compress(file[FRAME_HEADER:-TRAILER], chunk.leaf.itemsize, haste, out)
         if size:
             chunk.stored_size = size + TRAILER
             chunk.checksum = chunks.seal(out[: chunk.stored_size])
@@ -158,7 +151,7 @@ class _FileWriter:
         is_direct = self._captured.places[chunk] == "direct"
         if self._job.is_urgent or self._captured.device_needs_writer or (is_direct and self._budget.stalls_training):
             return Haste.URGENT
-        return Haste.AWAITED if is_direct or self._job.is_awaited else Haste.BACKGROUND
+        return Haste.AWAITED if is_direct or self._job.caller_is_waiting else Haste.BACKGROUND
 
     def _write(self, key: str, file: np.ndarray) -> None:
         with self._in_flight, self._speeds.writing(len(file)):

@@ -6,6 +6,8 @@ PAIR = ("Keeper", "Orbax")
 USUAL = ("Keeper", "stand-in", "Orbax", "raw, direct")
 FLOORS = ("raw, direct", "bare copy", "bare copy, beside raw")
 TUNED = ("Orbax, uncompressed", "Orbax, plain chunks", "Orbax, low memory")
+CODECS = ("Keeper", "Keeper, max", "Keeper, none", "Orbax")
+THROTTLED = ("Keeper", "Keeper, 256 MiB", "raw, direct")
 ON_GPU = ("Keeper", "Keeper, no device copy", "stand-in", "Orbax", "Orbax, low memory", "raw, direct")
 
 
@@ -22,13 +24,17 @@ class Case:
     saves: int = 4
     loop: tuple[float, float] | None = None
     """Saves from a running train loop: the seconds of a step, and between two saves."""
+    requeue_every: int | None = None
+    """Closes the run after so many saves, opens it anew and resumes."""
+    storage_speed: float | None = None
+    """Throttles writes to so many bytes a second."""
 
 
 CASES = {
     "pi0": Case(
         "pi0",
         ("pi0", 0.08),
-        ("Keeper", "Keeper, 256 MiB", "stand-in", "Orbax", *TUNED, "raw, buffered", "raw, direct"),
+        ("Keeper", "Keeper, none", "Keeper, 256 MiB", "stand-in", "Orbax", *TUNED, "raw, buffered", "raw, direct"),
         ("ck.load", "verify"),
     ),
     "pi0-bfloat16": Case("pi0, bfloat16", ("pi0", 0.08, "bfloat16"), (*PAIR, *FLOORS)),
@@ -37,6 +43,20 @@ CASES = {
     "lora": Case("pi0 LoRA", ("lora", 0.2), ("Keeper", "Keeper, links", "Orbax", *FLOORS)),
     "leaf": Case("one leaf", ("leaf", 2000), ("Keeper", "Keeper, 256 MiB", "Orbax", "raw, direct"), ("ck.load",)),
     "leaf-tenth": Case("one leaf, a tenth", ("leaf", 200), ("Keeper", "Keeper, 256 MiB", "Orbax")),
+    "noise": Case("noise", ("pi0", 0.04), (*CODECS, "Keeper, urgent", "Keeper, 256 MiB"), saves=2),
+    "float32": Case("distilgpt2, float32", ("real", "float32"), CODECS, saves=3),
+    "bfloat16": Case("SmolLM2-135M, bfloat16", ("real", "bfloat16"), CODECS, saves=3),
+    "adam": Case("distilgpt2 with Adam's moments", ("real", "adam"), CODECS, saves=2),
+    "replay": Case("half-full replay buffer", ("replay", 640), ("Keeper", "Keeper, links", "Orbax"), saves=3),
+    "requeues": Case(
+        "SmolLM2-135M LoRA, 18 steps in six jobs",
+        ("real", "adapters"),
+        ("Keeper, links", "Orbax"),
+        saves=18,
+        requeue_every=3,
+    ),
+    "slow-float32": Case("distilgpt2 at 200 MB/s", ("real", "float32"), THROTTLED, saves=3, storage_speed=200e6),
+    "slow-bfloat16": Case("SmolLM2-135M at 200 MB/s", ("real", "bfloat16"), THROTTLED, saves=3, storage_speed=200e6),
     "tiny": Case("2,000 tiny leaves", ("tiny", 2000), USUAL[:3], ("ck.load",)),
     "tiny-tenth": Case("200 tiny leaves", ("tiny", 200), PAIR),
     "small": Case("1 MB", ("mlp", 1), (*USUAL[:3], "bare copy"), ("ck.load",), saves=11),

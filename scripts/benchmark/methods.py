@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numcodecs  # noqa: F401
 import numpy as np
 import orbax.checkpoint as ocp
 
@@ -61,6 +62,14 @@ class Keeper(Method):
     def after_step(self, step: int, state: Any, is_due: bool) -> None:
         if handle := self._keeper.maybe_save(step, state):
             self.wait = handle.result
+
+
+class PreemptedKeeper(Keeper):
+    """Every save is made as after a preemption signal."""
+
+    def __init__(self, directory: str) -> None:
+        ck.Keeper.preempted = True
+        super().__init__(directory)
 
 
 class Load(Method):
@@ -174,6 +183,9 @@ class RawBucket(Raw):
 
 METHODS = {
     "Keeper": Keeper,
+    "Keeper, max": partial(Keeper, compression="max"),
+    "Keeper, none": partial(Keeper, compression="none"),
+    "Keeper, urgent": PreemptedKeeper,
     "Keeper, 256 MiB": partial(Keeper, host_budget="256MiB"),
     "Keeper, no device copy": partial(Keeper, device_budget=0),
     "Keeper, links": partial(Keeper, link_unchanged=True),

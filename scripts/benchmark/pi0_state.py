@@ -7,6 +7,8 @@ import math
 import jax
 import jax.numpy as jnp
 
+_ROW = 4096
+
 
 def _decoder(depth: int, width: int, hidden: int) -> dict[str, tuple[int, ...]]:
     return {
@@ -76,8 +78,21 @@ def noise(seed: int, shape: tuple[int, ...], dtype) -> jax.Array:
     return _fill_jit(jnp.uint32(seed), shape, dtype)
 
 
+def _random_rows(seed, count: int) -> jax.Array:
+    return jax.random.bits(jax.random.key(seed, impl="rbg"), (count, _ROW // 4)).view(jnp.uint8)
+
+
+def half_full_buffer(size: int) -> jax.Array:
+    """Rows of random bytes, and as many of zeros."""
+    rows = size // _ROW // 2
+    return jnp.pad(_random_rows(0, rows), [(0, rows), (0, 0)])
+
+
 def _step(state: dict) -> dict:
     moved = {name: jax.tree.map(lambda x: x * 0.999 + 1e-5, state[name]) for name in ("params", "mu", "nu")}
+    if "replay" in state:  # a hundredth of the buffer is overwritten
+        rows = _random_rows(state["step"] + 1, len(state["replay"]) // 100)
+        moved["replay"] = jax.lax.dynamic_update_slice_in_dim(state["replay"], rows, state["step"] % 50 * len(rows), 0)
     return state | moved | {"step": state["step"] + 1}
 
 

@@ -7,6 +7,7 @@ _COLUMNS = {
     "stall": "Later stall",
     "durable": "Until durable",
     "restore": "Cold restore",
+    "disk": "On disk",
     "peak_rss": "Peak RSS",
     "left_rss": "RSS left",
     "peak_commit": "Peak commit",
@@ -20,8 +21,12 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def case_table(rows: list[dict]) -> str:
-    """A time is followed by how many times faster it is than default Orbax."""
-    orbax = next((row for row in rows if row["method"] == "Orbax"), {})
+    """A time is followed by how many times faster it is than default Orbax, and a size by its share of Orbax's.
+
+    In a case without Orbax, the raw direct write takes its place.
+    """
+    by_method = {row["method"]: row for row in rows}
+    orbax = by_method.get("Orbax") or by_method.get("raw, direct", {})
     columns = _COLUMNS | ({"first_stall": "Lost: first", "stall": "Lost: later"} if rows[0]["in_loop"] else {})
     names = list(columns)
 
@@ -31,6 +36,9 @@ def case_table(rows: list[dict]) -> str:
         value = row[name]
         if name.endswith(("rss", "commit")):
             return f"{value / 2**20:,.0f} MiB"
+        if name == "disk":
+            share = f" ({value / orbax[name]:.3f}x)" if name in orbax and row is not orbax else ""
+            return f"{value / 1e6:,.1f} MB{share}"
         ratio = f" ({orbax[name] / value:.1f}x)" if name in orbax and row is not orbax and value > 0 else ""
         return (f"{value * 1e3:.1f} ms" if value < 0.1 else f"{value:.{3 if value < 1 else 2}f} s") + ratio
 

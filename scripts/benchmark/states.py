@@ -1,5 +1,7 @@
 """The states that are saved, by name. Each has `params`, `mu`, `nu` and `step`, as pi0_state's train step needs."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,8 +11,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ckptkeeper.arrays.devices import sharding_on
 
 
-def make(kind: str, size: float, dtype: str = "float32") -> dict:
-    """`size` is the scale for `pi0` and `lora`, megabytes for `leaf` and `mlp`, and a count for `tiny`."""
+def make(kind: str, size: Any, dtype: str = "float32") -> dict:
+    """`size` is the scale for `pi0` and `lora`, megabytes for `leaf`, `mlp` and `replay`, and a count for `tiny`.
+
+    For `real` it is the name of one of real_states' states.
+    """
+    if kind == "real":
+        import real_states  # it needs packages that the other cases do not
+
+        return real_states.make(size)
+    if kind == "replay":
+        return make("mlp", 1) | {"replay": pi0_state.half_full_buffer(int(size * 1e6))}
     if kind in ("pi0", "lora"):
         state = pi0_state.make(size, lora=kind == "lora")
         return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.dtype == jnp.float32 else leaf, state)

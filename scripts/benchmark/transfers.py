@@ -3,6 +3,7 @@
 import os
 import statistics
 from dataclasses import asdict
+from pathlib import Path
 
 from cases import Case
 from watching import drop_from_cache, watch
@@ -18,7 +19,8 @@ def measure(case: Case, folder: str, repeats: int) -> list[dict]:
         for method in case.methods:
             directory = f"{folder}/run"
             if (row := _save(case, method, directory)) and not method.startswith("bare"):
-                row |= _restore(case, method, directory)
+                row["disk"] = _bytes_on_disk(directory)
+                row |= {} if case.storage_speed else _restore(case, method, directory)
                 for reader in readers.get(method, ()):
                     runs.setdefault(reader, []).append(_restore(case, reader, directory))
             runs.setdefault(method, []).append(row)
@@ -62,6 +64,14 @@ def _restore(case: Case, method: str, directory: str) -> dict:
         return {}
     start, end = marks
     return {"restore": end["seconds"], "restore_rss": end["peak"] - start["rss"] - end["resident"]}
+
+
+def _bytes_on_disk(directory: str) -> int:
+    """Of all the steps together. As `du` does, it counts whole blocks, and a file with several names once."""
+    store = open_store(directory)
+    if not store.local_path(""):
+        return sum(file.size for file in store.walk(""))
+    return sum({info.st_ino: 512 * info.st_blocks for info in map(os.lstat, Path(directory).rglob("*"))}.values())
 
 
 def _medians(rows: list[dict]) -> dict:

@@ -11,6 +11,7 @@ import time
 import jax
 import pi0_state
 import states
+import throttling
 import train_loop
 from methods import METHODS, Method, Raw
 
@@ -70,8 +71,14 @@ def save(case: dict, name: str, directory: str) -> None:
         state, times = save_and_step(Method(directory), step, state)
         idle.append(times["stepped"])
     method, plain = METHODS[name](directory), statistics.median(idle[1:])
+    if case["storage_speed"]:
+        throttling.limit_writes(case["storage_speed"])
     mark("start")
     for step in range(1, case["saves"] + 1):
+        if case["requeue_every"] and step > 1 and step % case["requeue_every"] == 1:
+            method.close()
+            method = METHODS[name](directory)
+            state = method.begin_training(state)
         state, times = save_and_step(method, step, state)
         saves.append(times)
     mark(

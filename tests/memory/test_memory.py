@@ -206,7 +206,7 @@ def test_copies_go_back_to_the_kernel_as_they_are_written(run):
                 levels.append(status("RssAnon") - before)
             write(store, key, data)
         state = {f"{n:03}": np.ones(2 * MiB if n % 2 else 9, np.uint8) for n in range(256)}
-        with ck.Keeper(run) as keeper:
+        with ck.Keeper(run, compression="none") as keeper:
             LocalStore.write, before = watched, status("RssAnon")
             keeper.save(1, state)
             returned.set()

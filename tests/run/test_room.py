@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import flip_bit, step_folders
+from support import random_bits, flip_bit, step_folders
 
 import ckptkeeper as ck
 from ckptkeeper.run.run import Run
@@ -14,7 +14,7 @@ from ckptkeeper.storage.base import Space
 from ckptkeeper.storage.local import LocalStore
 
 STEP_BYTES = 4 * 2**20
-STATE = {"w": np.zeros(STEP_BYTES, np.uint8)}
+STATE = {"w": random_bits((STEP_BYTES,), np.uint8)}
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_nothing_is_given_up_for_a_save_that_cannot_fit_anyway(run, disk):
     keep = ck.Keep(last=1, best=ck.Best("loss"))
     train(run, [1, 2, 3], keep)
     with ck.Keeper(run) as keeper, pytest.raises(ck.InsufficientDisk):
-        keeper.save(4, {"w": np.zeros(3 * STEP_BYTES, np.uint8)})
+        keeper.save(4, {"w": random_bits((3 * STEP_BYTES,), np.uint8)})
     assert step_folders(run) == [1, 2, 3]
 
 

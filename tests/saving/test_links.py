@@ -103,14 +103,14 @@ def test_an_array_changed_in_place_is_written_again(run):
 
 
 def test_nothing_is_linked_by_default_which_is_pointed_out_once(run, caplog):
-    with ck.Keeper(run) as keeper:
+    with ck.Keeper(run, compression="none") as keeper:
         assert [linked(keeper, step) for step in (1, 2, 3)] == [0, 0, 0]
     (advice,) = caplog.messages
     assert "585.9 KiB of the 703.1 KiB" in advice and "link_unchanged=True" in advice
 
 
 def test_no_advice_is_given_when_less_than_a_quarter_is_unchanged(run, caplog):
-    save_steps(run, [1, 2], lambda step: {"frozen": np.zeros(10_000), "w": np.full(31_000, float(step))})
+    save_steps(run, [1, 2], lambda step: {"frozen": np.zeros(100_000), "w": random_bits((9000,), np.int64, step)})
     assert not caplog.messages
 
 
@@ -186,7 +186,7 @@ def test_where_links_are_impossible_it_writes_normally(run, monkeypatch):
 
 
 def test_sizes_count_shared_files_once(run):
-    with ck.Keeper(run, keep=ck.Keep(max_bytes=1_000_000), link_unchanged=True) as keeper:
+    with ck.Keeper(run, keep=ck.Keep(max_bytes=1_000_000), link_unchanged=True, compression="none") as keeper:
         for step in range(1, 6):
             linked(keeper, step)
     assert step_folders(run) == [3, 4, 5]
@@ -197,7 +197,7 @@ def test_sizes_count_shared_files_once(run):
 
 
 def test_sizes_follow_a_copy_that_broke_the_links(run, tmp_path):
-    save_steps(run, [1, 2, 3], lora, link_unchanged=True)
+    save_steps(run, [1, 2, 3], lora, link_unchanged=True, compression="none")
     copy = shutil.copytree(run, tmp_path / "copy")
     on_disk = sum(path.stat().st_size for path in copy.glob("*/default/**/*") if path.is_file())
     steps = Run(open_store(copy)).listing().steps

@@ -275,15 +275,15 @@ def test_keep_one_leaves_one_step_after_ten_restarts_without_a_policy(run):
     assert step_folders(run) == [20, 2024]
     assert others.items() <= files_below(run).items()
     manifest = json.loads((run / "ckptkeeper.json").read_text())
-    assert (manifest["format_version"], manifest["policy"], manifest["steps"]) == (1, {"last": 1}, [20])
+    assert (manifest["format_version"], manifest["policy"], manifest["steps"]) == (2, {"last": 1}, [20])
 
 
 @pytest.mark.parametrize("file", ["ckptkeeper.json", "2/ckptkeeper-step.json"])
 def test_a_newer_format_is_refused_and_nothing_changes(run, file):
     save_steps(run, [1, 2])
-    (run / file).write_bytes(encode_document(msgspec.defstruct("Newer", ["format_version"])(2)))
+    (run / file).write_bytes(encode_document(msgspec.defstruct("Newer", ["format_version"])(3)))
     before = files_below(run)
     for use in (ck.Keeper, ck.load):
-        with pytest.raises(ck.NewerFormat, match=r"format version 2.*Upgrade ckptkeeper"):
+        with pytest.raises(ck.NewerFormat, match=r"format version 3.*Upgrade ckptkeeper"):
             use(run)
     assert files_below(run) == before
