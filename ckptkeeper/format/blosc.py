@@ -97,7 +97,9 @@ def decompress(frame: np.ndarray, size: int, out: np.ndarray) -> np.ndarray:
     """Returns the frame's `size` bytes, in `out` unless they are stored as they are. Raises ChunkFault if it cannot."""
     header = _Header(*_HEADER.unpack_from(frame.data))
     # blosc allocates and reads as much as the header says.
-    if (header.data_bytes, header.frame_bytes) != (size, len(frame)) or not 0 < header.block_bytes <= min(size, _LARGEST_BLOCK):
+    if (header.data_bytes, header.frame_bytes) != (size, len(frame)) or not 0 < header.block_bytes <= min(
+        size, _LARGEST_BLOCK
+    ):
         raise ChunkFault(f"has a header that does not describe its {size} bytes")
     if header.flags & _IS_STORED and len(frame) == FRAME_HEADER + size:
         return frame[FRAME_HEADER:]

@@ -2,15 +2,13 @@
 
 import enum
 import math
-import os
-import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from queue import LifoQueue
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +17,6 @@ from ckptkeeper.format.blosc import FAST, STRONG, Codec
 from ckptkeeper.memory.projection import Compression
 from ckptkeeper.saving import codec_threads
 from ckptkeeper.units import KiB, MiB
-
 
 _NO_GAIN = 0.97
 _FAST_IS_POOR = 1.15  # of the strong codec's size; on real weights the fast one gives 1.03 to 1.08
@@ -139,7 +136,9 @@ class Compressor:
         speeds, sample, began = self._speeds, _sample(data), time.perf_counter()
         trials = {codec: _try(codec, sample, width) for codec in (FAST, STRONG)}
         slowdown = speeds.slowdown.value if haste is Haste.BACKGROUND else None
-        codec = choose_codec(trials[FAST], trials[STRONG], self._workspaces / (slowdown or 1), speeds.storage.value, haste)
+        codec = choose_codec(
+            trials[FAST], trials[STRONG], self._workspaces / (slowdown or 1), speeds.storage.value, haste
+        )
         if not codec:
             return None
         size = blosc.compress(data, width, codec, out)

@@ -89,7 +89,7 @@ class Chunk(msgspec.Struct, eq=False, gc=False):
 
 
 def cut_state(
-    state: FlatState, chunk_bytes: int, process: int, processes: int, encoding: Encoding
+    state: FlatState, chunk_bytes: int, process: int, processes: int, encoding: Encoding | None = None
 ) -> tuple[dict[str, Item], list[Chunk]]:
     """Returns the state's items with each array's layout in its leaf, and the chunks that this process writes."""
     leaves, own = cut_arrays(state.arrays, chunk_bytes, process, processes, encoding)

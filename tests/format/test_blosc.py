@@ -13,7 +13,9 @@ from ckptkeeper.units import MiB
 
 NOISE = np.random.default_rng(0).integers(0, 256, 2 * MiB, np.uint8)
 STRETCHES = {"zeros": NOISE * 0, "noise": NOISE, "small": NOISE % 4}
-stretches = st.tuples(st.sampled_from(list(STRETCHES)), st.sampled_from([16, 4096, 70_000, MiB // 2 - 16, MiB // 2, MiB + 16]))
+stretches = st.tuples(
+    st.sampled_from(list(STRETCHES)), st.sampled_from([16, 4096, 70_000, MiB // 2 - 16, MiB // 2, MiB + 16])
+)
 
 
 @settings(max_examples=60)

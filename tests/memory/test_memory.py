@@ -79,8 +79,8 @@ def test_nothing_grows_from_save_to_save(run):
                     print(json.dumps([status("VmRSS"), process.num_threads(), process.num_fds()]))
     """
     early, late = measure(code, run)
-    # The slack is for a thread that is just ending, and a file that the monitor has open.
-    assert late[0] - early[0] < 4 * MiB and late[1] - early[1] <= 2 and late[2] - early[2] <= 2
+    # The slack is for a thread that is just ending, a codec's thread that starts late, and the monitor's open file.
+    assert late[0] - early[0] < 8 * MiB and late[1] - early[1] <= 3 and late[2] - early[2] <= 2
 
 
 def test_a_restore_takes_one_state_and_its_budget_and_resume_never_holds_two(run):

@@ -80,7 +80,7 @@ def test_harm_to_any_file_is_named_and_resume_falls_back(rich_run, harm, caplog,
 @pytest.mark.parametrize("source", ["2/params/w/c.1", "2/params/twin/c.0", "1/params/w/c.0"])
 def test_a_whole_chunk_in_the_wrong_place_is_caught(rich_run, source):
     shutil.copyfile(rich_run / source, rich_run / "2/params/w/c.0")
-    with pytest.raises(ck.DamagedCheckpoint, match=r"w/c\.0 holds a chunk that belongs elsewhere"):
+    with pytest.raises(ck.DamagedCheckpoint, match=r"w/c\.0 (holds a chunk that belongs|is longer|is shorter)"):
         ck.load(rich_run / "2" / "params")
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support import random_bits, flip_bit, step_folders
+from support import flip_bit, random_bits, step_folders
 
 import ckptkeeper as ck
 from ckptkeeper.run.run import Run

@@ -110,6 +110,13 @@ def test_damage_is_found_before_anything_is_decoded(run, monkeypatch):
         ck.load(run)
 
 
+def test_a_frame_of_the_same_size_in_the_wrong_place_is_caught(run):
+    save(run, {"a": NOISE, "b": NOISE[::-1]})
+    os.replace(run / "1/default/b/c.0", run / "1/default/a/c.0")
+    with pytest.raises(ck.DamagedCheckpoint, match="belongs elsewhere"):
+        ck.load(run, subtree="a")
+
+
 def test_a_step_that_fits_only_once_compressed_is_saved(run, monkeypatch):
     monkeypatch.setattr(LocalStore, "space", lambda self: Space(4 * MiB))
     with ck.Keeper(run, host_budget=0) as keeper:
