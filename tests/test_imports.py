@@ -32,8 +32,10 @@ WATCHED_IMPORTS = """
     environment = dict(os.environ)
     import ckptkeeper
     assert dict(os.environ) == environment and "jax" not in sys.modules
+    import orbax.checkpoint
+    left_out = ["ckptkeeper.__main__"] + ([] if hasattr(orbax.checkpoint, "v1") else ["ckptkeeper.orbax.v1"])
     for found in pkgutil.walk_packages(ckptkeeper.__path__, "ckptkeeper."):
-        if found.name != "ckptkeeper.__main__":
+        if found.name not in left_out:
             importlib.import_module(found.name)
     exec("atexit.register(int)", {"__name__": "ckptkeeper.control", "atexit": atexit})
 """

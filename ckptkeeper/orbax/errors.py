@@ -23,6 +23,14 @@ class StepExists(errors.StepExists, StepAlreadyExistsError):
     pass
 
 
+class CannotHonour(ValueError):
+    """An option that only stock Orbax has."""
+
+    def __init__(self, message: str, *, affects_retention: bool = False) -> None:
+        super().__init__(message)
+        self.affects_retention = affects_retention
+
+
 _COMBINED: dict[type, type[Exception]] = {
     errors.NoCheckpoint: NoCheckpoint,
     errors.StateMismatch: StateMismatch,

@@ -3,8 +3,10 @@
 import functools
 import logging
 import signal
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, Self
 
 import jax
@@ -15,14 +17,15 @@ from ckptkeeper.config.files import read_environment
 from ckptkeeper.config.settings import Settings
 from ckptkeeper.errors import CheckpointError
 from ckptkeeper.format.orbax_files import METRICS_ITEM
+from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.hosts.cluster import Cluster, join_cluster
 from ckptkeeper.keeper import Keeper
 from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.orbax import metadata as metadata_files
 from ckptkeeper.orbax import reading
 from ckptkeeper.orbax.errors import NoCheckpoint, StepExists, like_orbax
-from ckptkeeper.orbax.handlers import Handlers
-from ckptkeeper.orbax.options import refuse_unsupported, step_name, wants_save
+from ckptkeeper.orbax.handlers import Call, Handlers
+from ckptkeeper.orbax.options import refuse_unsupported, step_name, trash_folder, wants_save
 from ckptkeeper.orbax.policy import Retention, best_step
 from ckptkeeper.orbax.saving import as_items
 from ckptkeeper.orbax.statistics import restore_entry, save_entry
@@ -30,11 +33,13 @@ from ckptkeeper.orbax.steps import Steps, read_metrics
 from ckptkeeper.orbax.writing import ManagerKeeper
 from ckptkeeper.saving.reports import SaveHandle, SaveReport
 from ckptkeeper.storage import Location, open_store
+from ckptkeeper.triggers.holding import Hold
+from ckptkeeper.units import format_duration
 
 log = logging.getLogger("ckptkeeper")
 
 
-class CheckpointManager(ocp.AbstractCheckpointManager):
+class CheckpointManager(ocp.CheckpointManager):
     """A stand-in for `orbax.checkpoint.CheckpointManager` that saves and prunes through a `Keeper`.
 
     It becomes the run's writer only when it first saves, deletes, polls for preemption or is asked for `keeper`, so
@@ -87,6 +92,11 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         self._logger = ocp.logging.StandardLogger() if logger is None else logger
         self._root_metadata = metadata if options.save_root_metadata or options.read_only else None
         self._store = store = open_store(directory)
+        self._trash = trash_folder(options, store)
+        self._hold: Hold | None = Hold(self._settings.grace) if self._settings.signals else None
+        """For a program that does not ask `reached_preemption`. None once a signal has been passed on."""
+        self._is_holding = self._warned_of_signals = self._owes_signal = False
+        self._saved_for_signal: int | None = None
         self._keeper: ManagerKeeper | None = None
         self._handle: SaveHandle | None = None
         self._commit_times: dict[int, float] = {}
@@ -161,6 +171,9 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         """
         step = int(step)
         self._catches_signals = not self._options.read_only
+        if self._is_holding and self._keeper:
+            self._keeper.stop_holding()
+        self._hold, self._is_holding, self._owes_signal = None, False, False
         self._poll(step)
         # A signal that comes just after `save` has passed over this step must not end the job without a save.
         return self._preempted_step == step and step != self._declined_step
@@ -168,12 +181,20 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
     def should_save(self, step: int) -> bool:
         """Returns whether `save` would save `step`: because of the options, `save_every` or a preemption."""
         step = int(step)
-        if self._options.read_only or self._is_too_old(step):
+        if self._options.read_only:
+            return False
+        if self._is_too_old(step):
+            if self._is_holding:
+                self._poll(step)
+            if self._owes_signal:
+                self._pass_signal_on()  # there is nothing to save
             return False
         due = self._poll(step)
         in_flight = self.latest_step() if self.is_saving_in_progress() else None
         wanted = wants_save(self._options, step, self._steps, in_flight, self._preempted_step == step) or due
         self._declined_step = None if wanted else step
+        if self._hold and not wanted:
+            self._hold.note_declined()
         return wanted
 
     def save(
@@ -208,13 +229,61 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
 
             manager.save(step, args=ocp.args.StandardSave(state), metrics={"loss": loss})
         """
-        called_at, step = time.time(), int(step)
         if items is None and args is None:
             raise ValueError("Must provide `args` for `save`.")
         self._handlers.infer_single(not isinstance(args, ocp.args.Composite))
         calls = self._handlers.calls(items, save_kwargs, args, saving=True)
+        return self._save(int(step), lambda: calls, metrics, bool(force), custom_metadata)
+
+    def _save(
+        self, step: int, make_calls: Callable[[], dict[str, Call]], metrics: Any, force: bool, custom_metadata: Any
+    ) -> bool:
+        """`save`, for every API. After the save for a signal that was held back, that signal takes effect."""
+        called_at = time.time()
         if self._options.read_only or not (force or self.should_save(step)):
             return False
+        if step == self._saved_for_signal:  # the program's own handler has had the signal since, and wants this step
+            return True
+        if force and self._hold:
+            self._poll(step)
+        if not (self._hold and self._owes_signal):
+            is_saved = self._start_save(step, make_calls(), metrics, custom_metadata, called_at)
+            self._warn_of_signals()
+            return is_saved
+        self._hold.is_saving = True
+        try:
+            is_saved = self._start_save(step, make_calls(), metrics, custom_metadata, called_at)
+            self.wait_until_finished()
+            self._saved_for_signal = step if is_saved else None
+            return is_saved
+        finally:
+            self._pass_signal_on()
+
+    def _overwrite(
+        self, step: int, make_calls: Callable[[], dict[str, Call]], metrics: Any, force: bool, custom_metadata: Any
+    ) -> bool:
+        """Like `_save`, for a step that exists."""
+        self.wait_until_finished()
+        earlier = [info for info in self._steps.infos if info.step != step]
+        if earlier and earlier[-1].step > step:
+            if force:
+                raise StepExists(
+                    f"ckptkeeper cannot honour overwrite=True for step {step}: {self.directory} already has step "
+                    f"{earlier[-1].step}. Call keeper.rewind(step) to set the later steps aside."
+                )
+            return not self._is_too_old(step)
+        if not (force or wants_save(self._options, step, SimpleNamespace(infos=earlier), None, False)):
+            return False
+        calls = make_calls()
+        with self._open().replacing(step):
+            self.reload()
+            self._start_save(step, calls, metrics, custom_metadata, time.time())
+            self.wait_until_finished()
+        return True
+
+    def _start_save(
+        self, step: int, calls: dict[str, Call], metrics: Any, custom_metadata: Any, called_at: float
+    ) -> bool:
         self._declined_step = None
         keeper = self._open()
         # A requeued job's predecessor may have committed a later step. That stays, and training catches up with it.
@@ -222,7 +291,7 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
             return False
         self._require_later(step)
         preempted = self._preempted_step == step
-        if preempted and not self._catches_signals:
+        if preempted and not (self._catches_signals or self._owes_signal):
             keeper.note_preemption(step, signal.SIGTERM)
         earlier_failure = None
         if preempted:
@@ -293,17 +362,21 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
             state = manager.restore(None, args=ocp.args.StandardRestore(state))
             first_step = manager.latest_step() + 1
         """
+        read = functools.partial(
+            reading.restore_items, handlers=self._handlers, items=items, keywords=restore_kwargs, args=args
+        )
+        return self._restore(step, read, directory)
+
+    def _restore(
+        self, step: int | None, restore: Callable[[Checkpoint, Preflight], Any], directory: Location | None = None
+    ) -> Any:
         called_at = time.time()
         self.wait_until_finished()
         steps = self._steps if directory is None else Steps(open_store(directory), self._steps.step_name)
-        read = functools.partial(
-            reading.restore_items,
-            handlers=self._handlers,
-            preflight=Preflight(steps.store, self._settings),
-            items=items,
-            keywords=restore_kwargs,
-            args=args,
-        )
+
+        def read(checkpoint: Checkpoint) -> Any:
+            return restore(checkpoint, Preflight(steps.store, self._settings))
+
         if step is None:
             all_read = self._options.multiprocessing_options.active_processes is None
             cluster = join_cluster(self._settings.host_timeout) if all_read else Cluster()
@@ -381,9 +454,14 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         self.wait_until_finished()
 
     def close(self) -> None:
-        """Waits for the save in flight, and releases the run and the signal handlers. Raises if that save failed."""
+        """Waits for the save in flight, and releases the run and the signal handlers. Raises if that save failed.
+
+        Unless an error or a signal is ending the run, the newest step goes if `best_fn` would not have kept it.
+        """
         try:
             self.wait_until_finished()
+            if self._keeper:
+                self._keeper.finish()
         finally:
             if self._keeper:
                 self._keeper.close()
@@ -399,7 +477,7 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
         """Becomes the run's writer, unless it is already."""
         if self._keeper is None or self._keeper.closed:
             settings = self._keeper_settings | {"on_save": self._after_commit}
-            self._keeper = ManagerKeeper(self._steps, self._retention, settings)
+            self._keeper = ManagerKeeper(self._steps, self._retention, settings, self._trash)
             self._steps.save_awaited()
             self.reload()
         return self._keeper
@@ -407,13 +485,42 @@ class CheckpointManager(ocp.AbstractCheckpointManager):
     def _poll(self, step: int) -> bool:
         """Looks for a preemption. Returns whether the Keeper has a reason of its own to save."""
         due = preempted = False
-        if not self._options.read_only and (self._catches_signals or self._settings.save_every):
+        if self._hold and not self._options.read_only:
+            self._hold.note_call(step)
+            # This depends on step numbers alone, so all processes begin at the same call.
+            self._is_holding |= self._hold.is_every_step and threading.current_thread() is threading.main_thread()
+        if self._hold and self._is_holding:
+            due, preempted = self._open().is_due_holding(step, self._hold)
+            self._owes_signal = preempted
+        elif not self._options.read_only and (self._catches_signals or self._settings.save_every):
             keeper = self._open()
             due = keeper.is_due(step, catch_signals=self._catches_signals)
             preempted = due and keeper.preempted
         if preempted or (not self._catches_signals and ocp.utils.reached_preemption(step)):
             self._preempted_step = step
         return due
+
+    def _pass_signal_on(self) -> None:
+        assert self._keeper
+        self._hold, self._is_holding, self._owes_signal = None, False, False
+        try:
+            self.wait_until_finished()
+        finally:
+            self._keeper.pass_signal_on()
+
+    def _warn_of_signals(self) -> None:
+        """Call after a save. The program may yet ask `reached_preemption`, so one call alone tells nothing."""
+        hold = self._hold
+        if hold and hold.stride and not hold.expects_call and not self._warned_of_signals:
+            self._warned_of_signals = True
+            log.warning(
+                "A signal will end this job without a save to %s, because the program calls too seldom: %s. To save "
+                "first, call save at every step and leave the interval to Orbax's options. If a step takes longer "
+                "than %s, set `grace` as well.",
+                self.directory,
+                f"after {hold.stride} steps and {format_duration(hold.gap)}",
+                format_duration(hold.patience),
+            )
 
     def _is_too_old(self, step: int) -> bool:
         """Whether the run has this step or a later one. Warns the first time that it has a later one."""

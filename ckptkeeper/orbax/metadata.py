@@ -45,8 +45,10 @@ def read_step(checkpoint: Checkpoint) -> Any:
 def read_item(checkpoint: Checkpoint, name: str, handler: Any) -> Any:
     is_tree = (handler is None or type(handler) in TREE_HANDLERS) and stored_leaves(checkpoint, name) is not None
     handler = handler or (ocp.PyTreeCheckpointHandler() if is_tree else None)
-    if not hasattr(handler, "metadata"):
-        return None
+    return ask_handler(checkpoint, name, handler, is_tree) if hasattr(handler, "metadata") else None
+
+
+def ask_handler(checkpoint: Checkpoint, name: str, handler: Any, is_tree: bool) -> Any:
     # Orbax cannot open every bucket, and the arrays must not be copied.
     if is_tree and not checkpoint.store.local_path(""):
         with tempfile.TemporaryDirectory(prefix="ckptkeeper-") as scratch:

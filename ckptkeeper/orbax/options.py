@@ -2,16 +2,20 @@
 
 import dataclasses
 from datetime import UTC, datetime
+from pathlib import PurePosixPath
 from types import SimpleNamespace
 from typing import Any
 
 import orbax.checkpoint as ocp
 
-from ckptkeeper.orbax.steps import StepInfo, Steps
+from ckptkeeper.orbax.errors import CannotHonour
+from ckptkeeper.orbax.steps import StepInfo
+from ckptkeeper.run.layout import STEP_NAME
+from ckptkeeper.storage import Store
 
 _HONOURED = {
     *("max_to_keep", "keep_period", "keep_time_interval", "should_keep_fn", "preservation_policy"),
-    *("best_fn", "best_mode", "keep_checkpoints_without_metrics", "prevent_write_metrics"),
+    *("best_fn", "best_mode", "keep_checkpoints_without_metrics", "prevent_write_metrics", "todelete_subdir"),
     *("save_interval_steps", "save_on_steps", "should_save_fn", "save_decision_policy"),
     *("step_prefix", "step_format_fixed_length", "step_name_format"),
     *("create", "read_only", "save_root_metadata", "enable_async_checkpointing"),
@@ -26,7 +30,6 @@ _ONLY_FOR_SPEED = {
 }
 _GROUPS = ("async_options", "multiprocessing_options", "file_options", "atomicity_options")
 _REMEDIES = {
-    "todelete_subdir": "Steps are deleted in the background, so nothing is gained by moving them.",
     "todelete_full_path": "Steps are deleted in the background, so nothing is gained by moving them.",
     "file_options.path_permission_mode": "Set the mode of the run's folder, or the umask.",
     "multiprocessing_options.primary_host": "Process 0 commits, to storage that all processes share.",
@@ -46,7 +49,24 @@ def refuse_unsupported(options: Any, prefix: str = "") -> None:
             refuse_unsupported(value, f"{name}.")
         elif name not in _HONOURED | _ONLY_FOR_SPEED and value != getattr(defaults, field.name):
             remedy = _REMEDIES.get(name, "")
-            raise ValueError(f"ckptkeeper cannot honour the option {name}={value!r}. Remove it. {remedy}".rstrip())
+            raise CannotHonour(
+                f"ckptkeeper cannot honour the option {name}={value!r}. Remove it. {remedy}".rstrip(),
+                affects_retention=name == "todelete_full_path",
+            )
+
+
+def trash_folder(options: Any, store: Store) -> str | None:
+    """The folder of the run that dropped steps are moved to. Like Orbax, a bucket has none."""
+    name = options.todelete_subdir
+    if name is None or not store.local_path(""):
+        return None
+    folder = PurePosixPath(name)
+    if not folder.parts or folder.is_absolute() or ".." in folder.parts or STEP_NAME.fullmatch(folder.parts[0]):
+        raise CannotHonour(
+            f"ckptkeeper cannot honour todelete_subdir={name!r}. Name a folder inside the run, and not like a step.",
+            affects_retention=True,
+        )
+    return str(folder)
 
 
 def step_name(options: Any) -> str:
@@ -57,14 +77,14 @@ def step_name(options: Any) -> str:
     prefix, separator, digits = names.build_name(0).rpartition("_")
     template = prefix + separator + ("{}" if len(digits) == 1 else f"{{:0{len(digits)}}}")
     if set(prefix) & set("{}/") or any(template.format(n) != names.build_name(n) for n in (0, 7, 1234567890)):
-        raise ValueError(
+        raise CannotHonour(
             f"ckptkeeper cannot honour a step_name_format or step_prefix that gives names like {names.build_name(7)!r}."
             " A name is a number, perhaps padded with zeros, perhaps after a prefix and an underscore."
         )
     return template
 
 
-def wants_save(options: Any, step: int, saved: Steps, in_flight: int | None, preempted: bool) -> bool:
+def wants_save(options: Any, step: int, saved: Any, in_flight: int | None, preempted: bool) -> bool:
     """Whether Orbax would save a step that is later than all of `saved`."""
     policy = options.save_decision_policy
     if policy:

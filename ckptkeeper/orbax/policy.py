@@ -71,10 +71,14 @@ class Retention:
             rules.setdefault("last", 1)
         return Keep(**rules)
 
+    @property
+    def ranks(self) -> bool:
+        """Whether stock Orbax would keep steps by their metrics, and so might not keep the newest."""
+        return self.rotates and bool(self._scorers)
+
     def describe_save(self, step: int, metrics: Any) -> StepInfo:
         """The step that is about to be saved, with a copy of its metrics that JSON can hold."""
-        with jax.transfer_guard("allow"):
-            metrics = jax.tree.map(lambda value: value.tolist() if hasattr(value, "tolist") else value, metrics)
+        metrics = _as_json(metrics)
         numbers = flatten_metrics(metrics)[0] if isinstance(metrics, Mapping) else {}
         return StepInfo(step, datetime.now(UTC), numbers | self._scores(metrics), lambda: metrics)
 
@@ -83,7 +87,7 @@ class Retention:
         ranks = self._options.best_fn or self._reads_metrics
         if ranks and info.metrics is not None and not self._options.prevent_write_metrics:
             return info.metrics
-        return {} if metrics_item is None else metrics_item
+        return {} if metrics_item is None else _as_json(metrics_item)
 
     def outdated_scores(self, info: StepInfo) -> dict[str, float | None]:
         """The scores that a stored step lacks, or has from another `best_fn`."""
@@ -177,6 +181,11 @@ def best_step(infos: Sequence[StepInfo], options: Any) -> int | None:
         if score is not None and abs(score) < sys.float_info.max:
             scored.append((-score if options.best_mode == "min" else score, info.step))
     return max(scored)[1] if scored else None
+
+
+def _as_json(metrics: Any) -> Any:
+    with jax.transfer_guard("allow"):
+        return jax.tree.map(lambda value: value.tolist() if hasattr(value, "tolist") else value, metrics)
 
 
 def _set_rules(policy: Keep | None) -> dict[str, Any]:

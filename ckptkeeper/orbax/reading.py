@@ -60,7 +60,7 @@ def read_numbered(steps: Steps, number: int, read: Callable[[Checkpoint], Any]) 
 
 
 def restore_items(
-    checkpoint: Checkpoint, handlers: Handlers, preflight: Preflight, items: Any, keywords: Any, args: Any
+    checkpoint: Checkpoint, preflight: Preflight, handlers: Handlers, items: Any, keywords: Any, args: Any
 ) -> Any:
     """What `CheckpointManager.restore` returns."""
     names = _item_names(checkpoint)

@@ -35,17 +35,28 @@ class _LeafRequest(NamedTuple):
     strict: bool = True
 
 
+class AbstractTree(NamedTuple):
+    """Restore arguments for the v1 API, where the target's leaves say all."""
+
+    item: Any
+    strict: bool
+    partial_restore: bool
+
+
 class _NeedsOrbax(Exception):
     """The arguments ask for something that only the item's own handler can do."""
 
 
-def restore_item(checkpoint: Checkpoint, name: str, call: Call, preflight: Preflight) -> Any:
+def restore_item(
+    checkpoint: Checkpoint, name: str, call: Call, preflight: Preflight, fallback: Call | None = None
+) -> Any:
+    """If only Orbax can do what `call` asks, it runs that call, or `fallback` if there is one."""
     try:
         read = _plan(checkpoint, name, call, preflight)
     except _NeedsOrbax:
         checkpoint.check_files([name])
         with local_folder(checkpoint.store, checkpoint.item_folder(name)) as folder:
-            return call.run("restore", epath.Path(folder))
+            return (fallback or call).run("restore", epath.Path(folder))
     return read()
 
 
@@ -75,6 +86,8 @@ def _plan(checkpoint: Checkpoint, name: str, call: Call, preflight: Preflight) -
     nodes, treedef = tree.flatten(_structure(leaves) if args.item is None else args.item)
     if isinstance(args, ocp.args.StandardRestore):
         requests = {node.path: _from_target(node.value, args.strict) for node in nodes}
+    elif isinstance(args, AbstractTree):
+        requests = {node.path: _from_abstract(node.value, args.strict) for node in nodes}
     else:
         given = tree.flatten(args.restore_args)[0]
         requests = {node.path: _from_args(node.value) for node in given if isinstance(node.value, ocp.RestoreArgs)}
@@ -128,6 +141,20 @@ def _from_target(value: Any, strict: bool) -> _LeafRequest:
     sharding = _sharding(getattr(value, "sharding", None))
     kind = jax.Array if sharding else np.ndarray if isinstance(value, np.ndarray) else None
     return _LeafRequest(kind, value.dtype, tuple(value.shape), sharding, strict)
+
+
+def _from_abstract(value: Any, strict: bool) -> _LeafRequest:
+    """In the v1 API a leaf may be a type. Any array with a `sharding`, even None, is JAX's, and any other NumPy's."""
+    if isinstance(value, type):
+        return _LeafRequest(jax.Array if value is jax.ShapeDtypeStruct else value)
+    if isinstance(value, (*_SCALARS, str)) or not hasattr(value, "shape"):
+        return _from_target(value, strict)
+    if not hasattr(value, "sharding"):
+        return _LeafRequest(np.ndarray, value.dtype)
+    sharding = value.sharding
+    if isinstance(sharding, jax.sharding.NamedSharding) and not shardings.is_concrete(sharding):
+        sharding = jax.sharding.NamedSharding(jax.sharding.get_mesh(), sharding.spec)
+    return _LeafRequest(jax.Array, value.dtype, value.shape, _sharding(sharding), strict)
 
 
 def _from_args(args: Any) -> _LeafRequest:

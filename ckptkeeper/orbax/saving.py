@@ -27,20 +27,30 @@ def as_items(calls: Mapping[str, Call], cluster: Cluster, shared_disk: bool) -> 
     return Items(**{name: _as_item(name, calls[name], cluster, shared_disk) for name in sorted(calls)})
 
 
+def as_tree(name: str, call: Call) -> Tree | None:
+    """None unless the item is a tree that we can store ourselves."""
+    if type(call.handler) not in TREE_HANDLERS or not is_plain_tree(name, call.args.item):
+        return None
+    custom = json.loads(json.dumps(getattr(call.args, "custom_metadata", None)))
+    return Tree(_cast(call.args.item, call.args.save_args), type_name(call.handler), custom)
+
+
+def is_plain_tree(name: str, value: Any) -> bool:
+    nodes, _ = tree.flatten(value)
+    for node in nodes:
+        if not isinstance(node.value, _PLAIN_LEAVES) and not tree.empty_kind(node.value):
+            _warn_once(name, type(node.value).__name__)
+            return False
+    return bool(nodes[0].path)  # a bare leaf has no path
+
+
 def _as_item(name: str, call: Call, cluster: Cluster, shared_disk: bool) -> Tree | Json | Files:
     """A tree or JSON where we can store the item ourselves, and otherwise the files that its handler writes."""
     handler, args = call.handler, call.args
-    if type(handler) in TREE_HANDLERS:
-        nodes, _ = tree.flatten(args.item)
-        custom_leaves = [
-            node for node in nodes if not isinstance(node.value, _PLAIN_LEAVES) and not tree.empty_kind(node.value)
-        ]
-        if nodes[0].path and not custom_leaves:  # a bare leaf has no path
-            custom = json.loads(json.dumps(getattr(args, "custom_metadata", None)))
-            return Tree(_cast(args.item, args.save_args), type_name(handler), custom)
-        if custom_leaves:
-            _warn_once(name, type(custom_leaves[0].value).__name__)
-    elif type(handler) is ocp.JsonCheckpointHandler and vars(handler) == vars(ocp.JsonCheckpointHandler()):
+    streamed = as_tree(name, call)
+    if streamed:
+        return streamed
+    if type(handler) is ocp.JsonCheckpointHandler and vars(handler) == vars(ocp.JsonCheckpointHandler()):
         return Json(args.item)
     if cluster.processes > 1 and not shared_disk and isinstance(handler, _NEED_ONE_FOLDER):
         raise ValueError(

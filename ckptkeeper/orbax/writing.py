@@ -1,27 +1,34 @@
 """The Keeper behind a manager, with the changes to the run that make our policy act as Orbax's options would."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.keeper import Keeper
 from ckptkeeper.orbax import takeover
-from ckptkeeper.orbax.policy import Retention
+from ckptkeeper.orbax.policy import SCORE, Retention
 from ckptkeeper.orbax.steps import StepInfo, Steps
-from ckptkeeper.run import layout
+from ckptkeeper.run import layout, pruning
+from ckptkeeper.run.completeness import CompletenessCheck
 from ckptkeeper.run.step import Step
+from ckptkeeper.run.writer import Writer
 from ckptkeeper.triggers import lifetime
+from ckptkeeper.triggers.holding import Hold
 
 
 class ManagerKeeper(Keeper):
     """All processes call its methods. The primary makes the changes, and only while it holds the writer's lock."""
 
-    def __init__(self, steps: Steps, retention: Retention, settings: dict[str, Any]) -> None:
+    def __init__(self, steps: Steps, retention: Retention, settings: dict[str, Any], trash: str | None) -> None:
         """Becomes the run's writer, clears stock Orbax's unfinished saves, and adopts the steps it would rotate."""
         lifetime.close_previous(steps.store.url)  # its save in flight must count as a step
         takeover.require_one_series(steps)
         settings = {**settings, "step_name": steps.step_name, "keep": retention.policy(steps.run.policy())}
-        super().__init__(steps.store.url, **settings)
         self._steps, self._retention = steps, retention
+        super().__init__(steps.store.url, **settings)
+        self._run.trash = trash
         try:
             self._saver.newest = self._cluster.on_primary("take over", self._take_over)
         except BaseException:
@@ -31,6 +38,60 @@ class ManagerKeeper(Keeper):
     @property
     def cluster(self) -> Cluster:
         return self._cluster
+
+    def close(self) -> None:
+        """As in `Keeper`. Many trainers never close their manager, so a normal exit counts as the run's end too."""
+        try:
+            if lifetime.is_exiting:
+                self.finish()
+        finally:
+            super().close()
+
+    def finish(self) -> None:
+        """If the run is ending normally, drops the step that stayed only in case the run was interrupted."""
+        if self.closed or self._pid != os.getpid() or not self._saver.handle or not self._retention.ranks:
+            return
+        self.wait()
+        if self._writer and not (self.preempted or self._saver.handle.failed or lifetime.is_failing()):
+            self._drop_unwanted_newest(self._writer)
+
+    def is_due_holding(self, step: int, hold: Hold) -> tuple[bool, bool]:
+        """Like `is_due`, for a program that knows nothing of signals. Also returns whether this is the last save."""
+        self._preemption.limit_hold(hold)
+        due = self._poll(step)
+        number = self._schedule.signal
+        if number and self._preemption.postpones(step):
+            return False, False
+        if number:
+            self._preemption.leave_to_caller(step, number)
+        return due and step != self._saver.newest, bool(number)
+
+    def stop_holding(self) -> None:
+        """From now on the program itself asks for preemption."""
+        self._preemption.limit_hold(None)
+
+    def pass_signal_on(self) -> None:
+        self._preemption.pass_on(self.close)
+
+    @contextmanager
+    def replacing(self, number: int) -> Iterator[None]:
+        """Sets the newest step aside while it is saved again, and deletes it only once that has worked."""
+
+        def set_aside() -> None:
+            assert self._writer
+            self._writer.set_aside([step for step in self._stored() if step.step == number], "overwrite")
+
+        self.make_deletable(number)
+        self._cluster.on_primary("replace", set_aside)
+        self._saver.newest = None
+        try:
+            yield
+        except BaseException as error:
+            error.add_note(f"The former step {number} is in {self._store.path(layout.ASIDE)}.")
+            raise
+        for aside in self._run.aside() if self._writer else ():
+            if (aside.step, aside.reason) == (number, "overwrite"):
+                self._run.delete_aside(aside)
 
     def update_rule_pins(self, coming: StepInfo) -> None:
         """Call before each save, whose prune then sees the pins. Until then the newest step is safe without one."""
@@ -58,6 +119,20 @@ class ManagerKeeper(Keeper):
 
     def _stored(self) -> list[Step]:
         return list(filter(self._steps.is_named, self._run.listing().steps))
+
+    def _drop_unwanted_newest(self, writer: Writer) -> None:
+        self._update_rule_pins([])
+        verdicts = self._run.plan(self._run.listing(), self._run.policy()).verdicts
+        newest = [verdict.step for verdict in verdicts if verdict.reasons == ("newest",)]
+        best = [v.step for v in verdicts if any(reason.startswith(f"best {SCORE}") for reason in v.reasons)]
+        has_diverged = any("last before NaN" in verdict.reasons for verdict in verdicts)
+        readers = pruning.Readers(self._store)
+        if not newest or not best or has_diverged or readers.are_reading(newest[0]) or readers.are_awaiting(newest[0]):
+            return
+        check = CompletenessCheck(self._store)  # the run's own trusts the steps that this process wrote
+        if all(step.resumable and not check.fault(step) for step in best):
+            writer.delete(newest[0].step)
+            self._steps.forget()
 
     def _take_over(self) -> int | None:
         """Returns the newest step."""

@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Callable
 
 _open: dict[str, tuple[Callable[[], None], multiprocessing.util.Finalize]] = {}
+is_exiting = False
+"""Whether the interpreter's exit is closing the Keepers."""
 
 
 def register(url: str, close: Callable[[], None]) -> None:
@@ -33,6 +35,12 @@ def close_previous(url: str) -> None:
         close()
 
 
+def is_failing() -> bool:
+    """Whether an error, a Ctrl-C or an exit with a status other than 0 is on its way up, or has ended the program."""
+    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)
+
+
 def close_all() -> bool:
     """Closes every open Keeper, newest first. Prints the errors that nobody is left to catch, and returns if any."""
     has_failed = False
@@ -46,6 +54,8 @@ def close_all() -> bool:
 
 
 def _close_at_exit() -> None:
+    global is_exiting
+    is_exiting = multiprocessing.parent_process() is None  # a child's uncaught error leaves no trace
     if close_all():
         # A scheduler must not take the job for done. Python's exit handlers cannot change the status, so this has
         # the C library call `_exit(1)`, after all of them have run.

@@ -14,6 +14,7 @@ from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.run.run import Run
 from ckptkeeper.saving.saver import Saver
+from ckptkeeper.triggers.holding import Hold
 from ckptkeeper.triggers.schedule import Schedule
 from ckptkeeper.triggers.signals import SignalListener
 
@@ -52,7 +53,8 @@ class Preemption:
         self._poll_ticks: deque[int] = deque(maxlen=_RECENT_POLLS)
         self._polled_step: int | None = None
         self._jax_catches_sigterm = signal.SIGTERM in settings.signals
-        self._postponed = self._saved = self._recorded = False
+        self._postponed_at: int | None = None
+        self._saved = self._recorded = False
         self._failure: Exception | None = None
         self._event: tuple[int, int] | None = None
         """The step and the signal of the preemption, for the run's history."""
@@ -83,14 +85,10 @@ class Preemption:
         """
         number = self._schedule.signal
         assert number
-        others = self._others_in_loop(number)
-        for other in others:
-            other._schedule.signal = other._schedule.signal or number
-        waiting = [other for other in others if not other._saved]
-        if not self._saved and not self._postponed and any(other._polled_step == step for other in waiting):
-            # The signal came after another Keeper had passed this step. At the next, all the runs can end together.
-            self._postponed = True
+        if self.postpones(step):
             return
+        others = self._others_in_loop(number)
+        waiting = [other for other in others if not other._saved]
         if not self._saved or not waiting:
             self._save_last(step, number, save)
         if waiting:
@@ -101,9 +99,44 @@ class Preemption:
             one._failure = None
         raise failures[0] if failures else Preempted(number, self._saver.newest or 0)
 
+    def postpones(self, step: int) -> bool:
+        """Tells the loop's other Keepers of the signal. Returns whether the last save must wait for the next step."""
+        number = self._schedule.signal
+        assert number
+        others = self._others_in_loop(number)
+        for other in others:
+            other._schedule.signal = other._schedule.signal or number
+        # If the signal came after another Keeper had passed this step, all the runs can end together at the next.
+        has_passed = any(other._polled_step == step and not other._saved for other in others)
+        if self._postponed_at is None and has_passed and not self._saved:
+            self._postponed_at = step
+        return self._postponed_at == step and not self._saved
+
+    def limit_hold(self, hold: Hold | None) -> None:
+        """Sets how long a signal may be held back. None is for a program that has asked for signals to be caught."""
+        self._listener.hold = hold
+
+    def pass_on(self, close: Callable[[], None]) -> None:
+        """After the last save, closes the Keeper so that a signal that was held back takes effect.
+
+        If the loop has other Keepers that have yet to save, they hold it in turn.
+        """
+        number = self._schedule.signal
+        assert number
+        if self._cluster.processes == 1:
+            close()
+            return
+        # Not every process has had the signal, and JAX's own handler would swallow it.
+        self._listener.mark_handled()
+        is_last = all(other._saved for other in self._others_in_loop(number))
+        close()
+        if is_last:
+            raise Preempted(number, self._saver.newest or 0)
+
     def leave_to_caller(self, step: int, number: int) -> None:
         """Notes that the program has been told of the signal at this step, and will save and exit by itself."""
-        self._listener.mark_handled()
+        if not self._listener.hold:
+            self._listener.mark_handled()
         self._saved = True
         self._event = self._event or (step, number)
 

@@ -1,10 +1,12 @@
 """Signal handlers: they turn a preemption signal into a request to save, and never swallow one."""
 
 import functools
+import logging
 import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Collection
 from contextlib import suppress
@@ -13,7 +15,11 @@ from typing import Any
 
 from ckptkeeper.hosts.requests import SaveRequests
 from ckptkeeper.triggers.child_exits import ChildExitGuard
+from ckptkeeper.triggers.holding import Hold, SignalWatcher
 
+log = logging.getLogger("ckptkeeper")
+
+_POLL_SECONDS = 0.05
 _listeners: list["SignalListener"] = []
 
 
@@ -24,6 +30,8 @@ class SignalListener:
         self.requests = requests
         self.received: int | None = None
         """The first signal that this process got."""
+        self.hold: Hold | None = None
+        """Set if the program did not ask for its signals to be caught. It says how long they may be held back."""
         self._handled = False
         self._previous: dict[int, Any] = {}
 
@@ -34,6 +42,8 @@ class SignalListener:
         _register_fork_hook()
         _listeners.append(self)
         _guard.start()
+        if self.hold:
+            _watcher.start()
         for number in signals:
             self._previous[number] = signal.getsignal(number) or signal.SIG_DFL
             signal.signal(number, self._on_signal)
@@ -63,6 +73,8 @@ class SignalListener:
                 signal.signal(number, previous)
         if _listeners == [self]:
             _guard.stop()
+            if _on_main_thread():
+                _watcher.stop()
         _listeners.remove(self)  # last, so that an interrupted call can be made again
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -97,18 +109,53 @@ _guard = ChildExitGuard(_is_preempted)
 
 def _inform_listeners(number: int) -> bool:
     """Passes a signal to every open Keeper that listens for it. Returns whether there is one."""
-    listeners = [listener for listener in _listeners if number in listener._previous]
+    now = time.monotonic()
+    listeners = [one for one in _listening_for(number) if not one.hold or one.hold.allows(now)]
     for listener in listeners:
         if not listener.received:
             listener.requests.add(number)
             listener.received = number
+            if listener.hold:
+                _watcher.tell(number)
     return bool(listeners)
+
+
+def _listening_for(number: int) -> list[SignalListener]:
+    return [listener for listener in _listeners if number in listener._previous]
+
+
+def _limit_hold(number: int) -> None:
+    """Runs on a thread when a signal comes, and lets it take effect once no listener may hold it back any longer."""
+    signalled_at = time.monotonic()
+    while True:
+        listeners = _listening_for(number)
+        holds = [listener.hold for listener in listeners if listener.hold]
+        is_held = any(listener.received == number for listener in listeners)
+        # A call since then would have run our handler. So the signal was a forked child's, or has been passed on.
+        is_stale = not is_held and any(hold.called_at > signalled_at for hold in holds)
+        if not holds or len(holds) < len(listeners) or is_stale:
+            return
+        if not any(hold.allows(signalled_at) for hold in holds):
+            break
+        time.sleep(_POLL_SECONDS)
+    if is_held:
+        log.warning("%s cannot wait for a save any longer, and takes effect now.", signal.Signals(number).name)
+        for listener, hold in zip(listeners, holds, strict=True):
+            listener.received, hold.has_ended = None, True
+        os.kill(os.getpid(), number)
+    time.sleep(_POLL_SECONDS)
+    is_ours = signal.getsignal(number) in [listener._on_signal for listener in listeners]
+    if is_ours and _is_fatal(number) and not any(listener.received for listener in listeners):
+        os._exit(128 + number)  # the main thread, which alone can restore the default action, is in C code
+
+
+_watcher = SignalWatcher(_limit_hold)
 
 
 def _send_again(number: int) -> None:
     # Dying of the signal would hide an error that is on its way up, such as a failed save, and drop buffered output.
     error = sys.exception()
-    is_fatal = not any(number in listener._previous for listener in _listeners) and _is_fatal(number)
+    is_fatal = not _listening_for(number) and _is_fatal(number)
     if is_fatal and isinstance(error, Exception):
         traceback.print_exception(error)
     with suppress(OSError, ValueError, AttributeError):

@@ -378,8 +378,9 @@ def test_a_signal_after_a_declined_save_waits_for_the_next_step(run):
     assert step_folders(run) == [0, 2]
 
 
-def test_signals_are_left_alone_by_a_program_that_never_polls(run):
+def test_signals_are_left_alone_by_a_program_that_calls_only_to_save(run, caplog):
     before = signal.getsignal(signal.SIGTERM)
     with CheckpointManager(run, save_every="1h") as manager:
-        save(manager, 0, 1)
+        save(manager, 0, 100, 200)
         assert signal.getsignal(signal.SIGTERM) == before
+    assert caplog.text.count("call save at every step") == 1

@@ -44,13 +44,13 @@ def option_sets():
 
 
 @pytest.mark.parametrize("options", list(option_sets()), ids="-".join)
-def test_a_run_that_switches_midway_keeps_what_orbax_would_and_the_newest(run, tmp_path, options):
+def test_a_run_that_switches_midway_keeps_what_orbax_would_and_until_it_ends_the_newest(run, tmp_path, options):
     expected, best = train(ocp.CheckpointManager, tmp_path / "stock", range(7), **options)
     newest = [6] if "best_fn" in options else []
     train(ocp.CheckpointManager, run, range(3), **options)
     train(CheckpointManager, run, range(3, 5), **options)
     assert train(CheckpointManager, run, range(5, 7), **options) == (sorted({*expected, *newest}), best)
-    assert step_folders(run) == sorted({*expected, *newest})
+    assert step_folders(run) == (expected if options.get("max_to_keep") else sorted({*expected, *newest}))
     assert train(ocp.CheckpointManager, run, [], **options)[1] == best
 
 
@@ -61,7 +61,7 @@ def test_steps_without_metrics_stay_if_the_option_says_so(run, keeps, expected):
 
     options = {"max_to_keep": 2, "best_fn": loss, "best_mode": "min", "keep_checkpoints_without_metrics": keeps}
     assert train(CheckpointManager, run, range(7), metrics, **options) == (expected, 1)
-    assert step_folders(run) == expected
+    assert step_folders(run) == (expected if keeps else [1, 3])
 
 
 def test_nan_is_never_the_best_and_a_new_best_fn_ranks_the_old_steps(run):
@@ -137,7 +137,7 @@ class Backwards:
     ("name", "value"),
     [
         ("max_to_keep", 0),
-        ("todelete_subdir", "trash"),
+        ("todelete_subdir", "../trash"),
         ("temporary_path_class", ocp.path.atomicity.CommitFileTemporaryPath),
         ("step_name_format", Backwards()),
         ("file_options", ocp.options.FileOptions(path_permission_mode=0o700)),

@@ -1,0 +1,66 @@
+"""What the stand-ins without a manager share: saving one checkpoint to a path, and reading one."""
+
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ckptkeeper.config.files import read_environment
+from ckptkeeper.config.settings import Settings
+from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
+from ckptkeeper.format.reading import Checkpoint
+from ckptkeeper.memory.preflight import Preflight
+from ckptkeeper.orbax.errors import CannotHonour, like_orbax
+from ckptkeeper.run import layout
+from ckptkeeper.run.opening import locate, read_folder
+from ckptkeeper.run.run import Run
+from ckptkeeper.saving.standalone import PendingSave, start_save
+from ckptkeeper.storage import Location, open_store
+
+log = logging.getLogger("ckptkeeper")
+
+
+class NotForUs(Exception):
+    """The path or the arguments are not what a stand-in reads. Stock Orbax reads them, or raises its own error."""
+
+
+def parse_settings(given: Mapping[str, Any]) -> Settings:
+    """Keywords win over the environment. `on_save` is for the steps of a run, and is left out."""
+    return Settings.parse(read_environment() | {name: value for name, value in given.items() if name != "on_save"})
+
+
+def save_path(
+    path: Location, state: Any, settings: Settings, overwrite: bool, custom_metadata: Any, background: bool
+) -> PendingSave:
+    """Starts the save. Raises `CannotHonour` if it would replace a folder of other files, as stock Orbax does."""
+    names = {entry.name for entry in open_store(path).entries("")} if overwrite else set()
+    if names and not names & {layout.MANIFEST, layout.RECORD, STEP_METADATA, TREE_METADATA}:
+        raise CannotHonour("ckptkeeper never overwrites a folder that holds other files than a checkpoint.")
+    with like_orbax():
+        return start_save(
+            path,
+            state,
+            overwrite=overwrite,
+            host_budget=settings.host_budget,
+            custom_metadata=custom_metadata,
+            background=background,
+        )
+
+
+def read_path(path: Location, settings: Settings, read: Callable[[Checkpoint, str | None, Preflight], Any]) -> Any:
+    """Calls `read` with the checkpoint, and with the item's name if `path` is an item."""
+    with like_orbax():
+        store, folder, item = locate(open_store(path))
+        if folder is None:
+            raise NotForUs
+        is_bare = item is None and store.exists(f"{folder}/{TREE_METADATA}")
+
+        def read_item(checkpoint: Checkpoint) -> Any:
+            return read(checkpoint, next(iter(checkpoint.items)) if is_bare else item, Preflight(store, settings))
+
+        return read_folder(Run(store), folder, read_item)
+
+
+@functools.cache
+def warn_of_stock(what: str, why: str) -> None:
+    log.warning("%s is left to stock Orbax, outside the memory budget. %s", what, why)
