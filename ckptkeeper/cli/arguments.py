@@ -116,11 +116,20 @@ def _inspect(commands: Any) -> None:
         "show a run, a step, or every run below a folder",
         "For a run: its steps and why each is kept. For a step: its tree. For a folder: what each run takes and what "
         "a prune would free. Reads no array data, and writes nothing.",
-        ["runs/", "runs/pi0 --metric eval/success", "runs/pi0/5000", "runs/pi0 latest --depth 2"],
+        [
+            "runs/",
+            "runs/pi0 --metric eval/success",
+            "runs/pi0/5000",
+            "runs/pi0 latest --depth 2",
+            "runs/ --metric psnr:max",
+        ],
     )
     parser.add_argument("path", metavar="PATH", nargs="?", default=".", help="a run, a step or a folder (default: .)")
     parser.add_argument("step", metavar="STEP", nargs="?", help="a step of the run: a number, latest or best")
-    parser.add_argument("--metric", metavar="NAME", action="append", help="the metric to show; may be repeated")
+    parser.add_argument(
+        "--metric", metavar="NAME", action="append", help="the metric to show, or to rank a folder's runs by"
+    )
+    parser.add_argument("--exact", action="store_true", help="measure every step of a long run, not a sample")
     parser.add_argument("--depth", metavar="N", help="show only N levels of a step's tree")
     _show_all(parser)
 
@@ -136,12 +145,17 @@ def _prune(commands: Any) -> None:
             "runs/pi0                        # by the stored policy",
             "runs/pi0 --keep-last 2 --keep-every 5000 --dry-run",
             "runs/pi0 --keep-last 2 --keep-best loss --store",
+            "runs/ --idle-for 30d --keep-last 1 --thin-last params",
             "runs/ --aside --yes             # every run below runs/",
         ],
     )
     parser.add_argument("paths", metavar="PATH", nargs="*", help="a run, or a folder of runs")
     _asks(parser)
     parser.add_argument("--store", action="store_true", help="make the rules the run's policy from now on")
+    parser.add_argument("--idle-for", metavar="TIME", help="only runs that have saved nothing for TIME: 30d")
+    parser.add_argument(
+        "--thin-last", metavar="ITEMS", help="thin a finished run's last step to these items; it can then not resume"
+    )
     parser.add_argument("--aside", action="store_true", help="also delete the steps that a rewind or resume set aside")
     parser.add_argument(
         "-r", "--recursive", action="store_true", help="allow --yes to apply new rules to a whole folder of runs"
@@ -156,14 +170,14 @@ def _pins(commands: Any) -> None:
         "pin",
         "keep steps whatever the policy says",
         "A running trainer honours the pin too.",
-        ['runs/pi0 5000 --note "on the robot"', "runs/pi0 best", "runs/pi0/5000"],
+        ['runs/pi0 5000 --note "on the robot"', "runs/pi0/5000", "runs/ best"],
     )
     pin.add_argument("-m", "--note", default="", help="why; shown by inspect")
     unpin = _command(
         commands, "unpin", "hand pinned steps back to the policy", "Deletes nothing itself.", ["runs/pi0 5000"], "pin"
     )
     for parser in (pin, unpin):
-        parser.add_argument("path", metavar="PATH", help="a run, or one of its steps")
+        parser.add_argument("path", metavar="PATH", help="a run, one of its steps, or a folder of runs")
         parser.add_argument("steps", metavar="STEP", nargs="*", help="a number, latest or best")
 
 
@@ -176,9 +190,10 @@ def _adopt(commands: Any) -> None:
         "and deletes nothing. Orbax can still read them.",
         ["old_runs/pi0", "old_runs/pi0 --keep-last 2 --keep-every 5000", "runs/pi0 1000 2000"],
     )
-    parser.add_argument("path", metavar="PATH", nargs="?", help="a run, or one of its steps")
+    parser.add_argument("path", metavar="PATH", nargs="?", help="a run, one of its steps, or a folder of runs")
     parser.add_argument("steps", metavar="STEP", nargs="*", help="only these steps (default: all)")
     parser.add_argument("-n", "--dry-run", action="store_true", help="show what would be adopted, and change nothing")
+    parser.add_argument("-r", "--recursive", action="store_true", help="allow rules for a whole folder of runs")
     _rules(parser, "These are stored as the run's policy, for the next prune or save to apply.")
 
 
@@ -275,9 +290,9 @@ def _report(commands: Any) -> None:
     parser = _command(
         commands,
         "report",
-        "draw a run's memory, stalls and metrics as one HTML page",
-        "The page needs no network and no other file.",
-        ["runs/pi0", "runs/pi0 -o ~/pi0.html"],
+        "draw a run, or a folder of runs, as one HTML page",
+        "It shows disk use, lost time, memory, stalls and metrics, and needs no network and no other file.",
+        ["runs/pi0", "runs/ -o ~/runs.html"],
     )
-    parser.add_argument("path", metavar="RUN", help="a run")
+    parser.add_argument("path", metavar="PATH", help="a run, or a folder of runs")
     parser.add_argument("-o", "--output", metavar="FILE", help="default: NAME-report.html here; - is standard output")

@@ -1,10 +1,13 @@
 """Finding the runs and steps that the command line names. Writes nothing."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ckptkeeper.cli.output import complain
 from ckptkeeper.errors import DamagedCheckpoint, NoCheckpoint, StorageError
+from ckptkeeper.format.contents import CONTENTS
+from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
 from ckptkeeper.format.unreadable import explain
 from ckptkeeper.run import layout
 from ckptkeeper.run.catalog import Catalog
@@ -14,11 +17,21 @@ from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Entry, Store, open_store
 from ckptkeeper.units import parse_count
 
+_USUAL_STEP = re.compile(r"(checkpoint_|ckpt_|step_)?[0-9]+")
+
 
 class Runs(NamedTuple):
     runs: list[Run]
     in_folder: bool
     """The path was not a run itself."""
+
+
+class Found(NamedTuple):
+    """A run, a checkpoint, or the temporary folder of one that is being saved or was never finished."""
+
+    url: str
+    run: Run | None = None
+    is_unfinished: bool = False
 
 
 def resolve(path: str) -> Located:
@@ -28,7 +41,11 @@ def resolve(path: str) -> Located:
         parent, name = store.split()
         problem = "is empty" if any(entry.name == name for entry in parent.entries("")) else "does not exist"
         raise NoCheckpoint(explain(store) or f"{store.url} {problem}. Check the path.")
-    return locate(store)
+    place = locate(store)
+    # A bare checkpoint among runs makes their folder look like a step, with that checkpoint as an item.
+    if place.folder is not None and not place.item and not _has_metadata(store.entries("")) and _has_runs(store):
+        return Located(store)
+    return place
 
 
 def find_runs(place: Located) -> Runs:
@@ -36,9 +53,9 @@ def find_runs(place: Located) -> Runs:
     store = place.store
     if place.folder is not None:
         raise NoCheckpoint(f"{store.path(place.folder)} is a single step. Give its run: {store.url}")
-    if _is_run(store, store.entries("")):
+    if is_single_run(store):
         return Runs([Run(store)], in_folder=False)
-    if runs := sorted(_runs_below(store), key=lambda run: run.store.url):
+    if runs := sorted((found.run for found in search(store) if found.run), key=lambda run: run.store.url):
         return Runs(runs, in_folder=True)
     raise NoCheckpoint(explain(store) or f"There is no run in or below {store.url}. Check the path.")
 
@@ -54,7 +71,7 @@ def find_steps(place: Located, names: Sequence[str]) -> tuple[Run, list[Step]]:
     """The step that `place` is, or those of its steps that `names` choose."""
     if place.folder is None:
         run = find_run(place)
-        return run, list({step.folder: step for step in (choose(run, _choice(name)) for name in names)}.values())
+        return run, _chosen(run, names)
     path = place.store.path(place.folder)
     if names:
         raise ValueError(f"{path} is a single step, so {names[0]!r} cannot be chosen from it. Give its run.")
@@ -63,9 +80,9 @@ def find_steps(place: Located, names: Sequence[str]) -> tuple[Run, list[Step]]:
     raise NoCheckpoint(f"{path} is a checkpoint, but not a step of a run. Nothing ever prunes it.")
 
 
-def named_steps(place: Located, names: Sequence[str], verb: str) -> tuple[Run, list[Step]]:
+def named_steps(place: Located | Run, names: Sequence[str], verb: str) -> tuple[Run, list[Step]]:
     """Like `find_steps`, for a command that changes them by number. There is at least one."""
-    run, steps = find_steps(place, names)
+    run, steps = (place, _chosen(place, names)) if isinstance(place, Run) else find_steps(place, names)
     if not steps:
         raise ValueError(f"Name the step to {verb}: a number, latest or best.")
     for step in steps:
@@ -91,6 +108,10 @@ def steps_in(store: Store, named_like: str | None = None) -> list[Step]:
         return Catalog(store).scan(None, named_like and layout.series_of(named_like)).steps
 
 
+def _chosen(run: Run, names: Sequence[str]) -> list[Step]:
+    return list({step.folder: step for step in (choose(run, _choice(name)) for name in names)}.values())
+
+
 def _choice(name: str) -> StepChoice:
     if name.lower() in ("latest", "best"):
         return "latest" if name.lower() == "latest" else "best"
@@ -100,29 +121,55 @@ def _choice(name: str) -> StepChoice:
         raise ValueError(f"{name!r} is not a step. Give a number, latest or best.") from None
 
 
-def _is_run(store: Store, entries: list[Entry]) -> bool:
-    if any(entry.name == layout.MANIFEST for entry in entries) or store.exists(layout.RUN_ID):
-        return True
-    numbered = any(entry.is_folder and layout.STEP_NAME.fullmatch(entry.name) for entry in entries)
-    listing = Catalog(store).scan(None) if numbered else None
-    return bool(listing and (listing.steps or listing.other_series))
+def is_single_run(store: Store) -> bool:
+    """A folder of runs is not one, although an export like `ema_150` or a leftover may lie in it."""
+    entries = store.entries("")
+    if not _is_run(store, entries):
+        return False
+    has_usual_names = any(_USUAL_STEP.fullmatch(entry.name) for entry in entries)
+    return _is_managed(store, entries) or has_usual_names or not _has_runs(store)
 
 
-def _runs_below(top: Store) -> Iterator[Run]:
-    """Searches every folder below `top`, except links, hidden folders and checkpoints."""
+def search(top: Store) -> Iterator[Found]:
+    """Searches every folder below `top`, except links, hidden folders, checkpoints and steps with plain numbers."""
     pending = [top]
     while pending:
         store = pending.pop()
         try:
             entries = store.entries("")
             is_run = _is_run(store, entries)
-            if not is_run and locate(store).folder is not None:
-                continue
         except StorageError as error:
             complain(f"Skipped {error}")
             continue
         if is_run:
-            yield Run(store)
+            yield Found(store.url, Run(store))
+        elif _has_metadata(entries):
+            yield Found(store.url)
+            continue
         for name in (entry.name for entry in entries if entry.is_folder and not entry.is_link):
-            if not (name.startswith(".") or layout.TEMPORARY in name or (is_run and name.isdigit())):
+            if layout.TEMPORARY in name:
+                yield Found(store.path(name), is_unfinished=True)
+            elif not (name.startswith(".") or (is_run and name.isdigit())):
                 pending.append(open_store(store.path(name)))
+
+
+def _has_runs(store: Store) -> bool:
+    return any(found.run and found.url != store.url for found in search(store))
+
+
+def _has_metadata(entries: list[Entry]) -> bool:
+    return any(entry.name in (layout.RECORD, CONTENTS, STEP_METADATA, TREE_METADATA) for entry in entries)
+
+
+def _is_managed(store: Store, entries: list[Entry]) -> bool:
+    names = {entry.name for entry in entries}
+    return layout.MANIFEST in names or (layout.PRIVATE in names and store.exists(layout.RUN_ID))
+
+
+def _is_run(store: Store, entries: list[Entry]) -> bool:
+    """An Orbax job that died in its first save has left only a temporary folder, and that counts."""
+    if _is_managed(store, entries):
+        return True
+    numbered = any(entry.is_folder and layout.STEP_NAME.fullmatch(layout.final_name(entry.name)) for entry in entries)
+    listing = Catalog(store, finds_links=False).scan(None) if numbered and not _has_metadata(entries) else None
+    return bool(listing and (listing.steps or listing.other_series or listing.orbax_leftovers))

@@ -2,18 +2,22 @@
 
 from argparse import Namespace
 
-from ckptkeeper.cli import output
-from ckptkeeper.cli.finding import find_runs, find_steps, resolve, step_at
+from ckptkeeper.cli import folder_table, output
+from ckptkeeper.cli.finding import find_steps, is_single_run, resolve, step_at
+from ckptkeeper.cli.footprint import measure_run
+from ckptkeeper.cli.inventory import Inventory
 from ckptkeeper.cli.output import Row, count
-from ckptkeeper.cli.status import Status, report_error
-from ckptkeeper.cli.step_table import age, metric_names, print_steps
+from ckptkeeper.cli.ranking import rank_runs
+from ckptkeeper.cli.status import Status
+from ckptkeeper.cli.step_table import metric_names, print_steps
 from ckptkeeper.cli.survey import Survey
 from ckptkeeper.cli.tree import inspect_step
-from ckptkeeper.errors import CheckpointError
+from ckptkeeper.format.orbax_files import STEP_METADATA
 from ckptkeeper.run.layout import final_name
 from ckptkeeper.run.opening import Located
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.strangers import unaccepted_checkpoints
+from ckptkeeper.storage import Store, join, open_store
 from ckptkeeper.units import format_size, parse_count
 
 
@@ -23,12 +27,13 @@ def main(arguments: Namespace) -> Status:
     if arguments.step is not None:
         run, (step,) = find_steps(place, [arguments.step])
         return inspect_step(Located(run.store, step.folder), step, depth, arguments.json)
-    if place.folder is not None:
+    if place.folder is not None and not _holds_several_checkpoints(place):
         return inspect_step(place, step_at(place), depth, arguments.json)
-    runs, in_folder = find_runs(place)
-    if in_folder:
-        return _inspect_folder(place.store.url, runs, arguments)
-    survey = Survey(runs[0])
+    if place.folder is not None or not is_single_run(place.store):
+        return _inspect_folder(open_store(arguments.path), arguments)
+    survey = Survey(Run(place.store), quick=True)
+    if arguments.exact:
+        survey.footprint = measure_run(survey.run.store, survey.listing, exact=True)
     unknown = [name for name in arguments.metric or () if name not in metric_names(survey)]
     if unknown:
         known = ", ".join(metric_names(survey)) or "none"
@@ -50,15 +55,17 @@ def _print_run(survey: Survey, arguments: Namespace) -> None:
         f"{x.step} ({format_size(size)}, {x.reason}{_after_comma(not x.deletable and 'pinned or not adopted')})"
         for x, size in survey.aside.items()
     ]
+    about = "" if survey.footprint.is_exact else "about "
     output.facts(
         [
             ("Policy", str(survey.policy or no_policy)),
             ("Writer", str(survey.writer or "none") if survey.managed else None),
             ("Resumes", f"from step {survey.resume.step}" if survey.resume else _why_no_resume(survey)),
-            ("Size", f"{format_size(survey.total_bytes)} in all, with {count(len(survey.steps), 'step')}"),
+            ("Size", f"{about}{format_size(survey.total_bytes)} in all, with {count(len(survey.steps), 'step')}"),
             ("Leftovers", ", ".join(leftovers)),
             ("Set aside", ", ".join(aside)),
             ("Other series", ", ".join(survey.listing.other_series[-10:])),
+            ("Other files", output.shares(survey.footprint.others)),
         ]
     )
     if survey.steps:
@@ -80,41 +87,34 @@ def _why_no_resume(survey: Survey) -> str:
     return f"from nothing: {found[-1]} may be a checkpoint" if found else "from the start: there is no step yet"
 
 
-def _inspect_folder(url: str, runs: list[Run], arguments: Namespace) -> Status:
-    surveys, failures, status = [], [], Status.OK
-    for run in runs:
-        try:
-            surveys.append(Survey(run, check_resume=arguments.json))
-        except CheckpointError as error:
-            failures.append({"path": run.store.url, "error": str(error)})
-            status = max(status, report_error(error))
-    total, reclaimable = sum(s.total_bytes for s in surveys), sum(s.reclaimable_bytes for s in surveys)
+def _inspect_folder(store: Store, arguments: Namespace) -> Status:
+    if arguments.metric:
+        return rank_runs(store, arguments)
+    inventory = Inventory(store, check_resume=arguments.json)
     if arguments.json:
-        listed = {"runs": [survey.summary_json() for survey in surveys], "failures": failures}
-        output.print_json({"path": url, **listed, "total_bytes": total, "reclaimable_bytes": reclaimable})
-        return status
-    surveys.sort(key=lambda survey: -survey.total_bytes)
-    rows = [Row(_folder_cells(survey), "yellow" if survey.reclaimable_bytes else "") for survey in surveys]
-    steps = f"{sum(len(survey.steps) for survey in surveys):,}"
-    rows.append(Row((format_size(total), format_size(reclaimable), steps, "", "", count(len(surveys), "run")), "bold"))
-    # The name comes last, where it can be as long as it likes.
-    rows = [Row([*row.cells[:-1], row.cells[-1].removeprefix(url).lstrip("/")], row.style) for row in rows]
-    output.say(url, "bold")
-    output.table(("size", "can go", "steps", "age", "state", "run"), rows, right=range(4))
-    _suggest_prune(arguments.path, surveys)
-    return status
+        output.print_json(inventory.to_json())
+        return inventory.status
+    owners = inventory.by_owner()
+    columns = [at for at, title in enumerate(folder_table.HEADER) if title != "owner" or owners]
+    rows = []
+    for cells, _, part in folder_table.lines(inventory):
+        can_go = part and part.survey and part.survey.reclaimable_bytes
+        style = "bold" if part is None else "yellow" if can_go else "dim" if part.kind == "other" else ""
+        rows.append(Row([cells[at] for at in columns], style))
+    output.say(store.url, "bold")
+    output.table([folder_table.HEADER[at] for at in columns], rows, right=range(4))
+    output.say()
+    output.facts([("By kind", output.shares(inventory.by_kind())), ("By owner", output.shares(owners))])
+    _suggest_prune(arguments.path, inventory.surveys)
+    return inventory.status
 
 
-def _folder_cells(survey: Survey) -> tuple[str, ...]:
-    state = "foreign" if survey.foreign else "idle" if survey.policy else "no policy"
-    return (
-        format_size(survey.total_bytes),
-        format_size(survey.reclaimable_bytes) if survey.reclaimable_bytes else "-",
-        f"{len(survey.steps):,}",
-        age(max((step.saved_at for step in survey.steps), default=0)),
-        "training" if survey.writer else state,
-        survey.url,
-    )
+def _holds_several_checkpoints(place: Located) -> bool:
+    """Whether what looks like a step's items are checkpoints that were saved one by one, as in `exports/`."""
+    store, folder = place.store, place.folder or ""
+    if place.item or step_at(place) or store.exists(join(folder, STEP_METADATA)):
+        return False
+    return sum(store.exists(join(folder, entry.name, STEP_METADATA)) for entry in store.entries(folder)) > 1
 
 
 def _suggest_prune(path: str, surveys: list[Survey]) -> None:

@@ -6,10 +6,10 @@ import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckptkeeper.units import printable
+from ckptkeeper.units import format_size, printable
 
 GAP = 2
 _CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33"}
@@ -87,6 +87,11 @@ def count(number: int, noun: str, plural: str = "") -> str:
 
 def some(names: Sequence[str], most: int = 6) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def shares(sizes: Mapping[str, int]) -> str:
+    """Names with their sizes, the largest first."""
+    return some([f"{name} ({format_size(sizes[name])})" for name in sorted(sizes, key=lambda name: -sizes[name])])
 
 
 def print_json(document: Any) -> None:

@@ -1,5 +1,6 @@
 """`prune`: show the plan, ask, and carry out no more than was shown."""
 
+import time
 from argparse import Namespace
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from ckptkeeper.cli.asking import approved
 from ckptkeeper.cli.finding import find_runs, resolve
 from ckptkeeper.cli.options import default_path, read_options, read_rules, require_metrics
 from ckptkeeper.cli.output import count
-from ckptkeeper.cli.status import Status, report_error
+from ckptkeeper.cli.status import Status, for_each, report_error
 from ckptkeeper.cli.step_table import print_steps
 from ckptkeeper.cli.survey import Survey
 from ckptkeeper.errors import CheckpointError
@@ -19,7 +20,7 @@ from ckptkeeper.run.layout import final_name
 from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.retention import decide
 from ckptkeeper.run.run import Run
-from ckptkeeper.units import format_size
+from ckptkeeper.units import format_size, parse_duration
 
 
 @dataclass
@@ -32,7 +33,9 @@ class _Done:
 
 class _Plan:
     def __init__(self, run: Run, rules: Keep | None, arguments: Namespace) -> None:
-        self.survey = survey = Survey(run, rules, check_resume=arguments.json)
+        self._thin_last = [item.strip() for item in (arguments.thin_last or "").split(",") if item.strip()]
+        self.survey = survey = Survey(run, rules, check_resume=arguments.json, thin_last=self._thin_last)
+        self._before = survey.to_json() if arguments.json else {}
         self._rules = rules
         self.changes = survey.decision.changes
         self.leftovers = [left for left in survey.leftovers if not left.kept_because]
@@ -66,7 +69,7 @@ class _Plan:
         for warning in self._warnings():
             output.say(warning, "red")
         if survey.foreign:
-            gain = survey.once_adopted(survey.foreign).freed_bytes - survey.decision.freed_bytes
+            gain = survey.adoptable_bytes
             aim = f"To let this policy free {format_size(gain)} there" if gain > 0 else "To change that"
             output.suggest(
                 f"{count(len(survey.foreign), 'step')} came from stock Orbax or another run, and only a run's own "
@@ -96,7 +99,7 @@ class _Plan:
         return status
 
     def _prune(self, folders: set[str]) -> Status:
-        decision, garbage = self.survey.run.prune(self._rules, only=folders)
+        decision, garbage = self.survey.run.prune(self._rules, only=folders, thin_last=self._thin_last)
         self.done.dropped += [verdict.step.step for verdict in decision.changes if verdict.action == "drop"]
         self.done.thinned += [verdict.step.step for verdict in decision.changes if verdict.action == "thin"]
         self.done.freed_bytes += decision.freed_bytes
@@ -118,7 +121,7 @@ class _Plan:
 
     def to_json(self) -> dict[str, Any]:
         plan = {"warnings": self._warnings(), "planned_bytes": self.bytes, "needs_adoption": self.needs_adoption}
-        return {**self.survey.to_json(), **plan, **vars(self.done)}
+        return {**self._before, **plan, "adoptable_bytes": self.survey.adoptable_bytes, **vars(self.done)}
 
     def _warnings(self) -> list[str]:
         survey, warnings = self.survey, self.survey.warnings
@@ -126,6 +129,8 @@ class _Plan:
             kept = {v.step.folder for v in decide(survey.steps, survey.stored_policy).verdicts if v.action == "keep"}
             if lost := sum(verdict.step.folder in kept for verdict in self.changes):
                 warnings.append(f"The stored policy ({survey.stored_policy}) would keep {lost:,} of those that go.")
+        if survey.steps and survey.steps[-1] in (verdict.step for verdict in self.changes):
+            warnings.append(f"Once it is thinned, step {survey.steps[-1].step} can be loaded, but not resumed.")
         return warnings
 
 
@@ -137,19 +142,21 @@ def main(arguments: Namespace) -> Status:
     rules = read_rules(arguments, config)
     if arguments.store and not rules:
         raise ValueError("--store needs rules to store, such as --keep-last 2.")
-    plans, status = [], Status.OK
-    for run in _runs(arguments.paths or [default_path(config)], rules, arguments):
-        try:
-            plans.append(_Plan(run, rules, arguments))
-        except CheckpointError as error:
-            status = max(status, report_error(error))
-    if not plans:
+    if arguments.thin_last is not None and not arguments.thin_last.strip(", "):
+        raise ValueError("--thin-last needs the items to keep, such as params.")
+    idle_for = None if arguments.idle_for is None else parse_duration(arguments.idle_for, "--idle-for")
+    runs = _runs(arguments.paths or [default_path(config)], rules, arguments)
+    surveyed, status = for_each(runs, lambda run: _Plan(run, rules, arguments))
+    if not surveyed:
         return status
+    plans = [plan for plan in surveyed if idle_for is None or _is_idle(plan.survey, idle_for)]
+    busy = [plan.survey.url for plan in surveyed if plan not in plans]
     for plan in plans:
         if plan.changes or any(verdict.spared for verdict in plan.survey.decision.verdicts):
             require_metrics(rules, plan.survey.steps, plan.survey.url)
-    for plan in () if arguments.json else plans:
-        plan.show(arguments.all)
+    adoptable = sum(plan.survey.adoptable_bytes for plan in plans)
+    if not arguments.json:
+        _show(plans, busy, adoptable, arguments)
 
     work = [plan for plan in plans if plan.has_work]
     if not arguments.json:
@@ -166,7 +173,8 @@ def main(arguments: Namespace) -> Status:
     freed = sum(plan.done.freed_bytes for plan in plans)
     if arguments.json:
         totals = {"planned_bytes": sum(plan.bytes for plan in plans), "freed_bytes": freed}
-        output.print_json({"applied": applied, **totals, "runs": [plan.to_json() for plan in plans]})
+        totals |= {"adoptable_bytes": adoptable}
+        output.print_json({"applied": applied, **totals, "not_idle": busy, "runs": [plan.to_json() for plan in plans]})
     elif applied:
         _print_outcome(work, freed, status)
     return status
@@ -177,10 +185,31 @@ def _runs(paths: list[str], rules: Keep | None, arguments: Namespace) -> list[Ru
     for path in paths:
         found, in_folder = find_runs(resolve(path))
         # `prune runs/$NAME --keep-last 1 --yes`, with NAME unset, must not empty every run.
-        if in_folder and rules and arguments.yes and not (arguments.dry_run or arguments.recursive):
+        has_new_rules = rules or arguments.thin_last
+        if in_folder and has_new_rules and arguments.yes and not (arguments.dry_run or arguments.recursive):
             raise ValueError(f"{path} is a folder of {count(len(found), 'run')}. To prune them all, add --recursive.")
         runs |= {run.store.url: run for run in found}
     return list(runs.values())
+
+
+def _is_idle(survey: Survey, seconds: float) -> bool:
+    return not survey.writer and time.time() - survey.last_written >= seconds
+
+
+def _show(plans: list[_Plan], busy: list[str], adoptable: int, arguments: Namespace) -> None:
+    """Of several runs, those with nothing to do and nothing to say are only counted."""
+    shown = [x for x in plans if len(plans) == 1 or x.has_work or x.survey.warnings or x.survey.leftovers]
+    for plan in shown:
+        plan.show(arguments.all)
+    if len(shown) < len(plans):
+        output.say(f"{count(len(plans) - len(shown), 'run has', 'runs have')} nothing to prune.")
+    if busy:
+        output.say(f"Left out {count(len(busy), 'run')} that trained in the last {arguments.idle_for}.")
+    foreign = [plan for plan in plans if plan.survey.foreign]
+    if foreign and len(plans) > 1:
+        gain = f"Adopting them would free {format_size(adoptable)} more" if adoptable else "They are never pruned"
+        names = output.some([plan.survey.run.store.split()[1] for plan in foreign])
+        output.say(f"{count(len(foreign), 'run has', 'runs have')} steps that are not adopted: {names}. {gain}.")
 
 
 def _describe(work: list[_Plan]) -> str:

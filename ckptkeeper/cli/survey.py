@@ -1,23 +1,24 @@
 """Gathering what the commands show of a run. Writes nothing."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from ckptkeeper.cli.footprint import Footprint, measure_run
 from ckptkeeper.run import pruning
 from ckptkeeper.run.aside import Aside
 from ckptkeeper.run.catalog import Listing
 from ckptkeeper.run.divergence import rewind_advice
 from ckptkeeper.run.layout import final_name, number_of
+from ckptkeeper.run.linked import with_links
 from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.retention import Decision, Verdict, decide
 from ckptkeeper.run.run import Run
-from ckptkeeper.run.step import Step, total_bytes
-from ckptkeeper.storage import File
+from ckptkeeper.run.step import Step
 
 _ABANDONED_SECONDS = 3600.0
 
@@ -33,21 +34,41 @@ class SizedLeftover(NamedTuple):
 
 
 class Survey:
-    def __init__(self, run: Run, rules: Keep | None = None, *, check_resume: bool = True) -> None:
-        """`rules` take the place of the stored policy. `check_resume` checks the files of the step that resumes."""
-        self.run, self.url = run, run.store.url
+    def __init__(
+        self,
+        run: Run,
+        rules: Keep | None = None,
+        *,
+        check_resume: bool = True,
+        quick: bool = False,
+        thin_last: Sequence[str] = (),
+    ) -> None:
+        """Lists the run, and plans a prune.
+
+        Args:
+            rules: Take the place of the stored policy.
+            check_resume: Checks the files of the step that resumes.
+            quick: Looks for hard links only if something can go. `run` must then not be pruned through the survey.
+            thin_last: As for `pruning.plan`.
+        """
+        self.run = run = Run(run.store, run.step_name, finds_links=False) if quick else run
+        self.url = run.store.url
         self.managed = run.manifest() is not None
         self.stored_policy = run.policy()
         self.policy = rules or self.stored_policy
         self.listing = _checked_listing(run) if check_resume else run.listing()
-        self.decision = pruning.plan(run.store, self.listing.steps, self.policy, run.completeness)
+        plan = partial(pruning.plan, run.store, policy=self.policy, check=run.completeness, thin_last=thin_last)
+        self.decision = plan(self.listing.steps)
+        if quick and (self.decision.changes or self.decision.warnings) and any(x.shared for x in self.listing.steps):
+            self.decision = plan([with_links(run.store, step) for step in self.listing.steps])
         self.steps = [verdict.step for verdict in self.decision.verdicts]
         self.resume = next((step for step in reversed(self.steps) if step.resumable), None)
         self.writer = run.writer()
         self.foreign = [step for step in self.steps if not step.owned and not step.damage]
         self.notes = {step.folder: run.pin_note(step) for step in self.steps if step.pinned}
         self.aside: dict[Aside, int] = {aside: run.unshared_bytes([aside.folder]) for aside in run.aside()}
-        reclaimable = run.reclaimable(self.listing)
+        # Without a manifest there is no lock to tell whether `ck.save` is writing them.
+        reclaimable = run.reclaimable(self.listing) if self.managed else []
         self.leftovers = [
             SizedLeftover(x.folders, run.unshared_bytes(x.folders), None if x in reclaimable else "a save in flight")
             for x in self.listing.leftovers
@@ -55,12 +76,28 @@ class Survey:
         self.leftovers += map(self.orbax_leftover, sorted(self.listing.orbax_leftovers))
 
     @cached_property
-    def step_bytes(self) -> int:
-        return total_bytes(self.steps)
+    def footprint(self) -> Footprint:
+        return measure_run(self.run.store, self.listing, exact=False)
 
     @property
     def total_bytes(self) -> int:
-        return self.step_bytes + sum(left.bytes for left in self.leftovers) + sum(self.aside.values())
+        return self.footprint.bytes
+
+    @cached_property
+    def last_written(self) -> float:
+        """When a step was last saved, or a save last under way. 0 if nothing tells."""
+        undated = [step.folder for step in self.steps[-1:] if not step.saved_at]
+        unfinished = [folder for left in self.leftovers if left.by_orbax or not self.steps for folder in left.folders]
+        times = [step.saved_at for step in self.steps] + list(map(self._last_change, undated + unfinished))
+        return max(times, default=0.0)
+
+    @property
+    def adoptable_bytes(self) -> int:
+        """What a prune would free besides, if the foreign steps were adopted."""
+        if not self.foreign:
+            return 0
+        freed = self.once_adopted(self.run.adoptable(self.listing)).freed_bytes - self.decision.freed_bytes
+        return max(0, freed) + sum(left.bytes for left in self.leftovers if left.kept_because == "not adopted")
 
     @property
     def reclaimable_bytes(self) -> int:
@@ -82,12 +119,12 @@ class Survey:
 
     def orbax_leftover(self, folder: str) -> SizedLeftover:
         """Stock Orbax holds no lock, so its save counts as dead only once its files have long stopped changing."""
-        files = self.run.store.walk(folder)
         is_overtaken = bool(self.steps) and number_of(final_name(folder)) <= self.steps[-1].step
+        is_recent = time.time() - self._last_change(folder) < _ABANDONED_SECONDS
         kept_because = None
-        if self.foreign or not self.managed:
+        if self.foreign:
             kept_because = "not adopted"
-        elif any(map(self._is_recent, files)) or not (files or is_overtaken):
+        elif is_recent and not (is_overtaken and not self.run.store.walk(folder)):
             kept_because = "Orbax may still be writing it"
         return SizedLeftover((folder,), self.run.unshared_bytes([folder]), kept_because, by_orbax=True)
 
@@ -100,6 +137,8 @@ class Survey:
             "resume_step": self.resume and self.resume.step,
             "step_count": len(self.steps),
             "total_bytes": self.total_bytes,
+            "total_is_exact": self.footprint.is_exact,
+            "other_bytes": sum(self.footprint.others.values()),
             "reclaimable_bytes": self.reclaimable_bytes,
             "reclaimable_aside_bytes": self.reclaimable_aside_bytes,
         }
@@ -125,10 +164,11 @@ class Survey:
             "dropped_items": verdict.dropped_items,
         }
 
-    def _is_recent(self, file: File) -> bool:
+    def _last_change(self, folder: str) -> float:
+        """A file that vanishes, like a folder in a bucket that has no time, counts as changed just now."""
         with suppress(FileNotFoundError):
-            return time.time() - self.run.store.modified(file.key) < _ABANDONED_SECONDS
-        return True
+            return max(map(self.run.store.modified, [file.key for file in self.run.store.walk(folder)] or [folder]))
+        return time.time()
 
 
 def _checked_listing(run: Run) -> Listing:

@@ -128,6 +128,10 @@ def holders(store: Store, kind: str | tuple[str, ...] = "") -> list[Holder]:
     return [Holder(*match.groups()) for match in matches if match]
 
 
+def live_writer(store: Store) -> Holder | None:
+    return next((one for one in holders(store, WRITER) if one.is_alive(store)), None)
+
+
 @contextmanager
 def hold(
     store: Store, kind: str, patience: float | None = None, *, unless: tuple[type[Exception], ...] = ()

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from ckptkeeper.run.documents import read_record, update_record
 from ckptkeeper.run.history import History
 from ckptkeeper.run.layout import PIN, Record
 from ckptkeeper.run.policy import Keep
-from ckptkeeper.run.retention import Decision, Verdict, decide
+from ckptkeeper.run.retention import Decision, Verdict, decide, with_last_thinned
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import MARKER, Store, join
 from ckptkeeper.threads import try_start
@@ -33,20 +33,26 @@ def plan(
     policy: Keep | None,
     check: CompletenessCheck | None = None,
     give_up: Collection[str] = (),
+    thin_last: Sequence[str] = (),
 ) -> Decision:
     """Returns the policy's verdicts, except that a step stays while someone reads it or a watcher awaits it.
 
     Args:
         check: If given, no step is deleted in favour of one that fails it.
         give_up: Folders that are no longer spared, because a save needs their room.
+        thin_last: The items to thin the last step to, unless the run is training. It can then not be resumed.
     """
     readers = Readers(store)
+    if thin_last and lease.live_writer(store):
+        thin_last = ()
 
     def is_awaited(step: Step) -> bool:
         return step.folder not in give_up and readers.are_awaiting(step)
 
     while True:
         decision = decide(steps, policy, is_awaited)
+        if thin_last and steps and not is_awaited(steps[-1]):
+            decision = with_last_thinned(decision, thin_last)
         given_up = [v.step for v in decision.verdicts if v.spared and v.step.folder in give_up]
         decision = decision.overriding(Verdict(step, "drop", ("a save needs its room",)) for step in given_up)
         if not decision.changes:

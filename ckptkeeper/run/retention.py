@@ -107,6 +107,7 @@ class _Wanted:
 
         resumable = [step for step in ours if step.resumable]
         self._add_winners(self.protected, resumable[-1:], "newest")
+        _add(self.protected, [step for step in ours[-1:] if step.thinned], "newest")
         self._add_winners(self.protected, steps_before_divergence(resumable), "last before NaN")
         _add(self.protected, [step for step in steps if step.pinned], "pinned")
         _add(self.protected, [step for step in steps if step.damage], "damaged")
@@ -170,6 +171,19 @@ class _Wanted:
 def _add(reasons: _Reasons, steps: Iterable[Step], reason: str) -> None:
     for step in steps:
         reasons[step.folder] = (*reasons.get(step.folder, ()), reason)
+
+
+def with_last_thinned(decision: Decision, items: Sequence[str]) -> Decision:
+    """Also thins the run's last step to `items`, unless it is pinned, damaged or foreign."""
+    last = decision.verdicts[-1].step if decision.verdicts else None
+    if not (items and last) or last.pinned or last.damage or not last.owned:
+        return decision
+    missing = [item for item in items if item not in last.items]
+    if missing:
+        warning = f"Step {last.step} has no item {missing[0]!r}, only {sorted(last.items)}. It is not thinned."
+        return replace(decision, warnings=[*decision.warnings, warning])
+    extra = tuple(item for item in last.items if item not in items)
+    return decision.overriding([Verdict(last, "thin", ("the run is finished",), extra)] if extra else [])
 
 
 def _usage_after(verdicts: dict[str, Verdict], ours: list[Step]) -> Usage:

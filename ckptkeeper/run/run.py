@@ -1,7 +1,7 @@
 """Reading and editing a run, which any process may do: the trainer, the command line, an evaluator."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 
@@ -90,7 +90,7 @@ class Run:
         raise NoCheckpoint(f"{self.store.url} has no step {number}. {describe_steps(listing.steps)}")
 
     def writer(self) -> lease.Holder | None:
-        return next((one for one in lease.holders(self.store, lease.WRITER) if one.is_alive(self.store)), None)
+        return lease.live_writer(self.store)
 
     def aside(self) -> list[Aside]:
         return list_aside(self.store)
@@ -229,13 +229,18 @@ class Run:
             self._reindex(self.listing(fresh=False).steps)
 
     def prune(
-        self, policy: Keep | None = None, only: Collection[str] | None = None, give_up: Collection[str] = ()
+        self,
+        policy: Keep | None = None,
+        only: Collection[str] | None = None,
+        give_up: Collection[str] = (),
+        thin_last: Sequence[str] = (),
     ) -> tuple[Decision, list[Leftover]]:
         """Takes out of the run what `policy` (by default the stored one) does not keep.
 
         Args:
             only: Limits the prune to the folders of a plan that someone has approved.
             give_up: Folders that are no longer spared, because a save needs their room.
+            thin_last: The items to thin the last step to, unless the run is training.
 
         Returns:
             What was done, and the leftovers to pass to `delete`, which is slow but needs no lock.
@@ -245,7 +250,9 @@ class Run:
             rules = policy or policy_of(manifest)
             if rules and rules.best:
                 self.forget_steps(self._rescored.news())
-            plan = partial(pruning.plan, self.store, policy=rules, check=self.completeness, give_up=give_up)
+            plan = partial(
+                pruning.plan, self.store, policy=rules, check=self.completeness, give_up=give_up, thin_last=thin_last
+            )
             decision, listing = pruning.confirmed_plan(self.store, self._catalog, partial(self._scan, manifest), plan)
             if only is not None:
                 verdicts = [v for v in decision.verdicts if v.action == "keep" or v.step.folder in only]

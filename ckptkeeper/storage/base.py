@@ -5,7 +5,7 @@ FileNotFoundError. A full store raises InsufficientDisk. Any other failure is re
 raised as StorageError.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
@@ -69,6 +69,17 @@ class FileOperations(Protocol):
 
     def walk(self, folder: str) -> list[File]:
         """Every file below `folder`, without following links."""
+
+    def measure(self, key: str, seen: set[tuple[int, int]], skip: Collection[str] = ()) -> int:
+        """What a file or a folder takes, as `du` counts it. What cannot be read counts as nothing.
+
+        Args:
+            seen: The identities of the hard-linked files that have been counted already. It is added to.
+            skip: Files and folders below `key` to leave out.
+        """
+
+    def owner(self, key: str) -> str | None:
+        """The name of the user whose file or folder it is, if the store has users."""
 
     def exists(self, key: str) -> bool:
         """Whether there is a file at `key`."""

@@ -3,7 +3,8 @@
 import errno
 import functools
 import io
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -66,6 +67,19 @@ class BucketStore:
         start = len(self._prefix(""))
         objects = (one for page in self._pages(folder) for one in page.objects)
         return [File(one.name[start:], one.size) for one in objects if not one.name.endswith("/")]
+
+    def measure(self, key: str, seen: set[tuple[int, int]], skip: Collection[str] = ()) -> int:
+        def is_skipped(file: File) -> bool:
+            leading = itertools.accumulate(file.key.split("/"), join)
+            return any(len(part) > len(key) and part in skip for part in leading)
+
+        files = self.walk(key)
+        if not files and self.exists(key):
+            return self.size(key)
+        return sum(file.size for file in files if not is_skipped(file))
+
+    def owner(self, key: str) -> None:
+        return None
 
     def exists(self, key: str) -> bool:
         with suppress(FileNotFoundError):

@@ -3,10 +3,11 @@
 import errno
 import functools
 import os
+import pwd
 import secrets
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
@@ -146,6 +147,33 @@ class LocalStore:
                     info = os.lstat(self.path(key))
                     files.append(File(key, info.st_size, (info.st_dev, info.st_ino), info.st_nlink, entry.is_link))
         return files
+
+    def measure(self, key: str, seen: set[tuple[int, int]], skip: Collection[str] = ()) -> int:
+        total, pending = 0, [key]
+        while pending:
+            current = pending.pop()
+            path = self.path(current)
+            try:
+                info = os.lstat(path)
+                if stat.S_ISDIR(info.st_mode):
+                    total += 512 * info.st_blocks
+                    prefix = f"{current}/" if current else ""
+                    pending += [prefix + name for name in os.listdir(path) if prefix + name not in skip]
+                elif (info.st_dev, info.st_ino) not in seen:
+                    total += 512 * info.st_blocks
+                    if info.st_nlink > 1:
+                        seen.add((info.st_dev, info.st_ino))
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                continue
+        return total
+
+    def owner(self, key: str) -> str | None:
+        with suppress(OSError):
+            user = os.stat(self.path(key)).st_uid
+            with suppress(KeyError):
+                return pwd.getpwuid(user).pw_name
+            return str(user)
+        return None
 
     @_retried
     def exists(self, key: str) -> bool:

@@ -87,10 +87,10 @@ def test_the_version_is_shown():
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_wrong_path_gets_one_line_and_changes_nothing(runs, command):
-    before = snapshot(runs)
+    before, rest = snapshot(runs), ["a=1"] * (command in ("record", "copy"))
     for name, cause in {"absent": "does not exist", "empty": "is empty", "notes.txt": "is a file"}.items():
-        assert f"{runs / name} {cause}" in refusal(command, runs / name, *["a=1"] * (command in ("record", "copy")))
-    assert "empty" in refusal(command, "")
+        assert f"{runs / name} {cause}" in refusal(command, runs / name, *rest)
+    assert "empty" in refusal(command, "", *rest)
     assert "ftp" in refusal(command, "ftp://127.0.0.1/run")
     assert snapshot(runs) == before
 

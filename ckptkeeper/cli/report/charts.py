@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 
 from ckptkeeper.cli.report.axes import format_time, number_axis, size_axis, step_axis, time_axis
+from ckptkeeper.cli.report.costs import Curve
 from ckptkeeper.cli.report.markup import Markup
 from ckptkeeper.cli.report.plot import Plot
 from ckptkeeper.cli.report.timeline import Entry, Score, Timeline
@@ -30,6 +31,16 @@ def memory_charts(timeline: Timeline) -> Iterator[Markup]:
         {"commit": "promised to all processes", "commit_limit": "commit limit"},
         "The machine enforces this limit only under strict overcommit (vm.overcommit_memory = 2).",
     )
+
+
+def disk_chart(curve: Curve) -> Iterator[Markup]:
+    if not curve:
+        return
+    plot = Plot("Disk use", time_axis([time for time, _ in curve]), size_axis([size for _, size in curve]), height=200)
+    stairs = (((time, before), (time, size)) for (_, before), (time, size) in itertools.pairwise([(0, 0), *curve]))
+    plot.line("used", itertools.chain.from_iterable(stairs))
+    note = "Worked out from the saves and deletions that are remembered, without other files and leftovers; UTC."
+    yield plot.figure({"used": "steps, with those set aside"}, note)
 
 
 def stall_chart(timeline: Timeline) -> Markup:

@@ -3,10 +3,11 @@
 import statistics
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from importlib.resources import files
 
 from ckptkeeper.cli.output import count
-from ckptkeeper.cli.report import charts
+from ckptkeeper.cli.report import charts, costs
 from ckptkeeper.cli.report.axes import format_time
 from ckptkeeper.cli.report.markup import Markup, tag
 from ckptkeeper.cli.report.timeline import Entry, Timeline
@@ -20,6 +21,8 @@ _METRIC_COLUMNS = 3
 
 _EVENTS = {
     "open": "A trainer opened the run on {0.host}",
+    "copy": "Steps were copied in on {0.host}",
+    "rewind": "The run was rewound on {0.host}",
     "resume": "Resumed from step {0.step}",
     "preempt": "Preempted by {0.signal}, with step {0.step} saved",
     "aside": "Set step {0.step} aside ({0.reason})",
@@ -36,32 +39,79 @@ _HEAD = Markup(
 )
 
 
+NO_HISTORY = "Nothing is recorded yet. A Keeper records this as it trains; stock Orbax does not."
+
+
 def render(survey: Survey, name: str) -> str:
+    return document(name, survey.url, *run_parts(survey, Timeline(survey), anchors=True))
+
+
+def document(name: str, url: str, *parts: Markup) -> str:
     """The whole page, in ASCII so that no pipe or mail program can garble it."""
-    timeline = Timeline(survey)
-    no_history = "Nothing is recorded yet. A Keeper records this as it trains; stock Orbax does not."
-    body = [
-        tag("h1", name),
-        tag("p", f"{survey.url} at {format_time(time.time(), '%Y-%m-%d %H:%M')} UTC", class_="note"),
-        tag("dl", *(tag("div", *map(tag, ("dt", "dd", "dd"), tile)) for tile in _tiles(survey, timeline))),
-        *(tag("p", text, class_="warning") for text in survey.decision.warnings),
-        _section("Memory", charts.memory_charts(timeline), no_history),
-        _section("Saves", [charts.stall_chart(timeline)] if timeline.saves else [], no_history),
-        _section("Metrics", _metrics(survey, timeline), "No step has metrics. Pass metrics= when saving."),
-        _section("Steps", _steps(survey), "There is no step yet."),
-        _section("Events", _events(timeline.events), no_history),
-    ]
+    dateline = tag("p", f"{url} at {format_time(time.time(), '%Y-%m-%d %H:%M')} UTC", class_="note")
     style = Markup(files(__package__).joinpath("style.css").read_text("ascii"))
     head = tag("head", _HEAD, tag("title", f"{name}: checkpoints"), tag("style", style))
-    page = "<!doctype html>\n" + tag("html", head, tag("body", tag("main", *body)), lang="en") + "\n"
+    body = tag("body", tag("main", tag("h1", name), dateline, *parts))
+    page = "<!doctype html>\n" + tag("html", head, body, lang="en") + "\n"
     return page.encode("ascii", "xmlcharrefreplace").decode()
 
 
-def _section(title: str, parts: Iterable[Markup], empty: str) -> Markup:
-    return tag("section", tag("h2", title), *(list(parts) or [tag("p", empty, class_="note")]), id=title.lower())
+def run_parts(survey: Survey, timeline: Timeline, *, anchors: bool) -> list[Markup]:
+    """`anchors` gives the sections ids, which must be unique on the page."""
+    part = partial(section, anchor=anchors)
+    lost = costs.lost_time(timeline)
+    return [
+        tiles(_tiles(survey, timeline, lost)),
+        *(tag("p", text, class_="warning") for text in survey.decision.warnings),
+        part("Disk", charts.disk_chart(costs.disk_use(survey, timeline)), NO_HISTORY),
+        part("Time lost", _lost_time(lost), NO_HISTORY),
+        part("Memory", charts.memory_charts(timeline), NO_HISTORY),
+        part("Saves", [charts.stall_chart(timeline)] if timeline.saves else [], NO_HISTORY),
+        part("Metrics", _metrics(survey, timeline), "No step has metrics. Pass metrics= when saving."),
+        part("Steps", _steps(survey), "There is no step yet."),
+        part("Events", _events(timeline.events), NO_HISTORY),
+    ]
 
 
-def _tiles(survey: Survey, timeline: Timeline) -> Iterator[tuple[str, str, str]]:
+def section(title: str, parts: Iterable[Markup], empty: str, *, anchor: bool = True) -> Markup:
+    content = list(parts) or [tag("p", empty, class_="note")]
+    return tag("section", tag("h2", title), *content, id=title.lower().replace(" ", "-") if anchor else None)
+
+
+def tiles(figures: Iterable[tuple[str, str, str]]) -> Markup:
+    """Each has a name, a value and a remark."""
+    return tag("dl", *(tag("div", *map(tag, ("dt", "dd", "dd"), tile)) for tile in figures))
+
+
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[int] = (), bold: Sequence[int] = ()
+) -> Markup:
+    """`right` names columns, and `bold` rows."""
+
+    def line(name: str, cells: Sequence[str], is_bold: bool = False) -> Markup:
+        tags = (tag(name, cell, class_="right" if at in right else None) for at, cell in enumerate(cells))
+        return tag("tr", *tags, class_="total" if is_bold else None)
+
+    lines = (line("td", row, at in bold) for at, row in enumerate(rows))
+    return tag("div", tag("table", tag("thead", line("th", header)), tag("tbody", *lines)), class_="scroll")
+
+
+def _lost_time(lost: costs.LostTime) -> Iterator[Markup]:
+    if not lost.elapsed:
+        return
+    causes = [
+        ("Saves", lost.stalled, "The train loop was held up."),
+        ("Restarts: training redone", lost.redone, "From the step that was resumed to the job's last sign of life."),
+        ("Restarts: between jobs", lost.between_jobs, "From that to the opening of the next job's Keeper."),
+        ("Restarts: resuming", lost.resuming, "From that until the state was restored."),
+    ]
+    rows = [
+        [cause, format_duration(x) if x else "-", f"{min(1, x / lost.elapsed):.1%}", text] for cause, x, text in causes
+    ]
+    yield table(["Lost to", "Time", f"Of {format_duration(lost.elapsed)}", ""], rows, right=[1, 2])
+
+
+def _tiles(survey: Survey, timeline: Timeline, lost: costs.LostTime) -> Iterator[tuple[str, str, str]]:
     writer = f"training on {survey.writer.host}" if survey.writer else "no trainer is running"
     yield "Resumes from", f"step {survey.resume.step}" if survey.resume else "no step", writer
     free = f", {format_size(survey.reclaimable_bytes)} can go" if survey.reclaimable_bytes else ""
@@ -75,7 +125,8 @@ def _tiles(survey: Survey, timeline: Timeline) -> Iterator[tuple[str, str, str]]
         share, used, limit = max(loads)
         yield "Most memory seen", f"{share:.0%}", f"{format_size(used)} of {format_size(limit)}"
     if timeline.events:
-        yield "Restarts", f"{len(timeline.restarts):,}", count(len(timeline.preemptions), "preemption")
+        cost = f", {format_duration(lost.to_restarts)} lost" if lost.to_restarts else ""
+        yield "Restarts", f"{len(timeline.restarts):,}", count(len(timeline.preemptions), "preemption") + cost
 
 
 def _metrics(survey: Survey, timeline: Timeline) -> Iterator[Markup]:
@@ -118,11 +169,6 @@ def _events(events: list[Entry]) -> Iterator[Markup]:
 
 def _table(header: list[str], rows: list[list[str]], total: int, right: Sequence[int] = ()) -> Iterator[Markup]:
     """Newest first."""
-
-    def line(name: str, cells: list[str]) -> Markup:
-        return tag("tr", *(tag(name, cell, class_="right" if at in right else None) for at, cell in enumerate(cells)))
-
-    lines = (line("td", row) for row in reversed(rows))
-    yield tag("div", tag("table", tag("thead", line("th", header)), tag("tbody", *lines)), class_="scroll")
+    yield table(header, reversed(rows), right)
     if total > len(rows):
         yield tag("p", f"The newest {len(rows)} of {total:,}.", class_="note")

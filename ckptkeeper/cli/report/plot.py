@@ -25,7 +25,9 @@ class Plot:
         kept: list[Point] = []
         for _, column in itertools.groupby(((self._x(x), self._y(y)) for x, y in points), lambda at: int(at[0])):
             alike = list(column)
-            kept += sorted({min(alike, key=lambda at: at[1]), max(alike, key=lambda at: at[1])})
+            heights = [y for _, y in alike]
+            turns = {0, heights.index(min(heights)), heights.index(max(heights)), len(alike) - 1}
+            kept += [alike[at] for at in sorted(turns)]
         if kept:
             path = " ".join(f"{x:.1f},{y:.1f}" for x, y in [kept[0], *kept])  # a single point shows as a dot
             self._add(kind, len(self._shapes), tag("polyline", class_=f"line {kind}", points=path))

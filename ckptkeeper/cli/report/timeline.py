@@ -24,6 +24,11 @@ class Entry(msgspec.Struct):
     waited_seconds: _Amount = 0.0
     duration_seconds: _Amount = 0.0
     peak_memory_bytes: _Amount = 0.0
+    bytes: _Amount | None = None
+    linked_bytes: _Amount = 0.0
+    device_bytes: _Amount = 0.0
+    host_bytes: _Amount = 0.0
+    direct_bytes: _Amount = 0.0
     job: _Amount | None = None
     used: _Amount | None = None
     limit: _Amount | None = None
