@@ -26,7 +26,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = _Parser("ckptkeeper", description="See, check and prune JAX training checkpoints.", epilog=_OVERVIEW)
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
-    for add in (_inspect, _prune, _pins, _record, _adopt, _copy, _rm, _rewind, _verify, _preflight, _report):
+    for add in (_inspect, _prune, _pins, _record, _adopt, _copy, _export, _rm, _rewind, _verify, _preflight, _report):
         add(commands)
     commands.add_parser("run", help="run a training program with ckptkeeper in Orbax's place")  # it has its own parser
     if argv and argv[0] in commands.choices:
@@ -250,6 +250,36 @@ def _rewind(commands: Any) -> None:
     parser.add_argument("step", metavar="STEP", nargs="?", help="a number or best; 0 sets every step aside")
     _asks(parser)
     _show_all(parser)
+
+
+def _export(commands: Any) -> None:
+    parser = _command(
+        commands,
+        "export",
+        "write a step as safetensors, for PyTorch and Hugging Face",
+        "A tensor's name is its keys joined by dots. It streams, so it takes little memory whatever the step's size.",
+        [
+            "runs/pi0 best model.safetensors --subtree params",
+            "runs/pi0/5000 hf/model.safetensors --max-shard-size 5GB",
+            "runs/pi0 out.safetensors --rename 'params/(.*)' 'model.\\1'",
+        ],
+    )
+    parser.usage = "ckptkeeper export PATH [STEP] OUT.safetensors [options]"
+    parser.add_argument("path", metavar="PATH", help="a run, a step, an item, or any file that can be loaded")
+    parser.add_argument(
+        "rest", metavar="[STEP] OUT", nargs="+", help="a number, latest (default) or best; then the file to write"
+    )
+    parser.add_argument("--subtree", metavar="PATH", help="only what is below this path: params/llm")
+    parser.add_argument("--dtype", help="convert floating-point arrays: bfloat16, float16, float32")
+    parser.add_argument(
+        "--rename",
+        metavar=("PATTERN", "NAME"),
+        nargs=2,
+        action="append",
+        help="name the leaves whose whole path matches a regular expression; may be repeated",
+    )
+    parser.add_argument("--max-shard-size", metavar="SIZE", help="split it into shards with an index: 5GB")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export, once the new one is whole")
 
 
 def _verify(commands: Any) -> None:

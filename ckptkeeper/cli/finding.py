@@ -11,6 +11,7 @@ from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
 from ckptkeeper.format.unreadable import explain
 from ckptkeeper.run import layout
 from ckptkeeper.run.catalog import Catalog
+from ckptkeeper.run.flax_files import flax_steps, readable_steps
 from ckptkeeper.run.opening import Located, StepChoice, choose, locate
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import Step
@@ -37,11 +38,11 @@ class Found(NamedTuple):
 def resolve(path: str) -> Located:
     """What is at a path that must exist."""
     store = open_store(path)
-    if not store.entries(""):
+    place = locate(store)
+    if place.folder is None and not store.entries(""):
         parent, name = store.split()
         problem = "is empty" if any(entry.name == name for entry in parent.entries("")) else "does not exist"
         raise NoCheckpoint(explain(store) or f"{store.url} {problem}. Check the path.")
-    place = locate(store)
     # A bare checkpoint among runs makes their folder look like a step, with that checkpoint as an item.
     if place.folder is not None and not place.item and not _has_metadata(store.entries("")) and _has_runs(store):
         return Located(store)
@@ -103,7 +104,7 @@ def step_at(place: Located) -> Step | None:
 def steps_in(store: Store, named_like: str | None = None) -> list[Step]:
     """Lists a run's steps, even if its manifest is unreadable. None of them then counts as the run's own."""
     try:
-        return Run(store, named_like).listing().steps
+        return readable_steps(Run(store, named_like))
     except DamagedCheckpoint:
         return Catalog(store).scan(None, named_like and layout.series_of(named_like)).steps
 
@@ -138,6 +139,8 @@ def search(top: Store) -> Iterator[Found]:
         try:
             entries = store.entries("")
             is_run = _is_run(store, entries)
+            has_weights = any(entry.name.endswith((".safetensors", ".msgpack")) for entry in entries)
+            is_model = has_weights and store is not top and not is_run and locate(store).folder is not None
         except StorageError as error:
             complain(f"Skipped {error}")
             continue
@@ -146,6 +149,8 @@ def search(top: Store) -> Iterator[Found]:
         elif _has_metadata(entries):
             yield Found(store.url)
             continue
+        elif is_model:
+            yield Found(store.url)
         for name in (entry.name for entry in entries if entry.is_folder and not entry.is_link):
             if layout.TEMPORARY in name:
                 yield Found(store.path(name), is_unfinished=True)
@@ -172,4 +177,7 @@ def _is_run(store: Store, entries: list[Entry]) -> bool:
         return True
     numbered = any(entry.is_folder and layout.STEP_NAME.fullmatch(layout.final_name(entry.name)) for entry in entries)
     listing = Catalog(store, finds_links=False).scan(None) if numbered and not _has_metadata(entries) else None
-    return bool(listing and (listing.steps or listing.other_series or listing.orbax_leftovers))
+    if listing and (listing.steps or listing.other_series or listing.orbax_leftovers):
+        return True
+    has_flax_names = any(not entry.is_folder and _USUAL_STEP.fullmatch(entry.name) for entry in entries)
+    return has_flax_names and bool(flax_steps(Run(store)))

@@ -13,6 +13,7 @@ from ckptkeeper.cli.step_table import metric_names, print_steps
 from ckptkeeper.cli.survey import Survey
 from ckptkeeper.cli.tree import inspect_step
 from ckptkeeper.format.orbax_files import STEP_METADATA
+from ckptkeeper.run.flax_files import readable_steps
 from ckptkeeper.run.layout import final_name
 from ckptkeeper.run.opening import Located
 from ckptkeeper.run.run import Run
@@ -47,7 +48,7 @@ def main(arguments: Namespace) -> Status:
 
 def _print_run(survey: Survey, arguments: Namespace) -> None:
     output.say(survey.url, "bold")
-    no_policy = "none: every step stays" if survey.managed else "none: stock Orbax wrote this run"
+    no_policy = "none: every step stays" if survey.managed else "none: Orbax or Flax wrote this run"
     leftovers = [
         f"{final_name(x.folders[0])} ({format_size(x.bytes)}{_after_comma(x.kept_because)})" for x in survey.leftovers
     ]
@@ -83,6 +84,9 @@ def _print_run(survey: Survey, arguments: Namespace) -> None:
 def _why_no_resume(survey: Survey) -> str:
     if survey.steps:
         return "from nothing: no step is whole"
+    files = [step.folder for step in readable_steps(survey.run, fresh=False)]
+    if files:
+        return f"from {files[-1]}, the newest of Flax's {count(len(files), 'file')}, which are never pruned"
     found = unaccepted_checkpoints(survey.run)
     return f"from nothing: {found[-1]} may be a checkpoint" if found else "from the start: there is no step yet"
 

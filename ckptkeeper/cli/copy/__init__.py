@@ -47,6 +47,7 @@ def main(arguments: Namespace) -> Status:
     source = place.store.path(place.folder or "")
     if place.item:
         raise ValueError(f"{source}/{place.item} is one item of a step. Copy the step, or use `ckptkeeper export`.")
+    _refuse_file(place.store, place.folder or "")
     if f"{destination.url}/".startswith(f"{source}/"):
         raise ValueError(f"{destination.url} is the source, or is inside it. Give another destination.")
     is_bare = place.folder is not None and not names and not step_at(place)
@@ -70,8 +71,15 @@ def main(arguments: Namespace) -> Status:
     return status
 
 
+def _refuse_file(store: Store, key: str) -> None:
+    if store.exists(key):
+        raise ValueError(f"{store.path(key)} is a single file. Copy its folder, or use `ckptkeeper export`.")
+
+
 def _copy_run(place: Located, names: list[str], store: Store, settings: Settings, *, quiet: bool) -> _Done:
     source, named = find_steps(place, names)
+    for step in named:
+        _refuse_file(source.store, step.folder)
     parent, name = store.split()
     if [step.folder for step in named] == [name]:  # `copy a/100 b/100` means the same as `copy a/100 b`
         store = parent
