@@ -123,12 +123,7 @@ def _choice(name: str) -> StepChoice:
 
 
 def is_single_run(store: Store) -> bool:
-    """A folder of runs is not one, although an export like `ema_150` or a leftover may lie in it."""
-    entries = store.entries("")
-    if not _is_run(store, entries):
-        return False
-    has_usual_names = any(_USUAL_STEP.fullmatch(entry.name) for entry in entries)
-    return _is_managed(store, entries) or has_usual_names or not _has_runs(store)
+    return _is_run(store, store.entries(""))
 
 
 def search(top: Store) -> Iterator[Found]:
@@ -151,15 +146,20 @@ def search(top: Store) -> Iterator[Found]:
             continue
         elif is_model:
             yield Found(store.url)
-        for name in (entry.name for entry in entries if entry.is_folder and not entry.is_link):
+        for name in (entry.name for entry in entries if _is_searched(entry)):
             if layout.TEMPORARY in name:
                 yield Found(store.path(name), is_unfinished=True)
-            elif not (name.startswith(".") or (is_run and name.isdigit())):
+            elif not (is_run and name.isdigit()):
                 pending.append(open_store(store.path(name)))
 
 
 def _has_runs(store: Store) -> bool:
-    return any(found.run and found.url != store.url for found in search(store))
+    inside = (entry.name for entry in store.entries("") if _is_searched(entry) and layout.TEMPORARY not in entry.name)
+    return any(found.run for name in inside for found in search(open_store(store.path(name))))
+
+
+def _is_searched(entry: Entry) -> bool:
+    return entry.is_folder and not entry.is_link and not entry.name.startswith(".")
 
 
 def _has_metadata(entries: list[Entry]) -> bool:
@@ -178,6 +178,7 @@ def _is_run(store: Store, entries: list[Entry]) -> bool:
     numbered = any(entry.is_folder and layout.STEP_NAME.fullmatch(layout.final_name(entry.name)) for entry in entries)
     listing = Catalog(store, finds_links=False).scan(None) if numbered and not _has_metadata(entries) else None
     if listing and (listing.steps or listing.other_series or listing.orbax_leftovers):
-        return True
+        # A folder of runs does not become a run because an export like `ema_150`, or a leftover, lies in it.
+        return any(_USUAL_STEP.fullmatch(step.folder) for step in listing.steps) or not _has_runs(store)
     has_flax_names = any(not entry.is_folder and _USUAL_STEP.fullmatch(entry.name) for entry in entries)
     return has_flax_names and bool(flax_steps(Run(store)))

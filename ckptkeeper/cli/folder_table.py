@@ -48,7 +48,8 @@ def _lines_in(inventory: Inventory, folder: str) -> Iterator[Line]:
             continue
         elif part.key in inventory.folders:
             inner = list(_lines_in(inventory, part.key))
-            groups.append([_total(inventory.below(part.key), f"{part.key}/"), *inner] if len(inner) > 1 else inner)
+            subtotal = _total(inventory.below(part.key), f"{part.key}/")
+            groups.append([subtotal, *map(_indented, inner)] if len(inner) > 1 else inner)
         elif part.kind == "other" and part.bytes < _WORTH_A_ROW * inventory.total_bytes:
             small.append(part)
         else:
@@ -61,9 +62,13 @@ def _lines_in(inventory: Inventory, folder: str) -> Iterator[Line]:
         yield from group
 
 
+def _indented(line: Line) -> Line:
+    return line._replace(cells=(*line.cells[:-1], f"  {line.cells[-1]}"))
+
+
 def _line(part: Part) -> Line:
     survey = part.survey
-    figures = ("", "", "", "other files" if part.kind == "other" else part.kind)
+    figures: tuple[str, ...] = ("", "", "", "other files" if part.kind == "other" else part.kind)
     if survey:
         can_go = format_size(survey.reclaimable_bytes) if survey.reclaimable_bytes else "-"
         figures = (can_go, f"{len(survey.steps):,}", age(survey.last_written), state_of_run(survey))

@@ -109,7 +109,7 @@ def _pad(text: str, columns: int, right: bool) -> str:
 
 
 def _wrap(text: str, columns: int) -> list[str]:
-    if length(text) <= columns:
+    if length(text) <= columns or " " not in text.lstrip():
         return [text]
     columns = max(columns // 2, columns - (length(text) - len(text)))  # textwrap counts wide characters as one
     return textwrap.wrap(text, columns, break_long_words=False, break_on_hyphens=False) or [""]

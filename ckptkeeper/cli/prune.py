@@ -57,7 +57,7 @@ class _Plan:
         output.say(f"Policy ({source}): {survey.policy}" if survey.policy else _NO_POLICY)
         if self.changes:
             print_steps(survey, plan=True, unfolded=unfolded)
-        elif survey.policy and not survey.foreign:
+        elif survey.policy and survey.steps and not survey.foreign:
             output.say(f"It keeps the run's {count(len(survey.steps), 'step')}.")
         for left in survey.leftovers:
             what = f"the leftover of step {final_name(left.folders[0])} ({format_size(left.bytes)})"

@@ -17,6 +17,7 @@ from ckptkeeper.cli.arguments import parse_arguments
 from ckptkeeper.format.checksums import encode_document
 
 COMMANDS = [
+    "export",
     "record",
     "copy",
     "rm",
@@ -87,11 +88,11 @@ def test_the_version_is_shown():
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_wrong_path_gets_one_line_and_changes_nothing(runs, command):
-    before, rest = snapshot(runs), ["a=1"] * (command in ("record", "copy"))
+    before, rest = snapshot(runs), {"record": ["a=1"], "copy": ["copy"], "export": ["a.safetensors"]}.get(command, [])
     for name, cause in {"absent": "does not exist", "empty": "is empty", "notes.txt": "is a file"}.items():
         assert f"{runs / name} {cause}" in refusal(command, runs / name, *rest)
     assert "empty" in refusal(command, "", *rest)
-    assert "ftp" in refusal(command, "ftp://127.0.0.1/run")
+    assert "ftp" in refusal(command, "ftp://127.0.0.1/run", *rest)
     assert snapshot(runs) == before
 
 
@@ -114,7 +115,7 @@ WRONG_FLAGS = {
     "pin own 100 150": "has no step 150. Its steps are 100, 200, 300, 400, 500",
     "pin own newest": "Give a number, latest or best",
     "pin own": "Name the step",
-    "adopt .": "is a folder of runs",
+    "adopt . --keep-last 1": "add --recursive",
     "adopt stock --keep-best los:min": "Its metrics: loss",
     "inspect own --metric los": "Its metrics: loss",
     "inspect own/100 200": "is a single step",

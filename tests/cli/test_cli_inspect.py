@@ -96,8 +96,8 @@ def test_a_folder_shows_every_run_below_it_once(tmp_path):
     runs = {os.path.relpath(run["path"], tmp_path): run["step_count"] for run in shown["runs"]}
     assert runs == {"old": 3, "sweep/seed_1": 5, "sweep/seed_1/eval": 3}
     assert shown["reclaimable_bytes"] == 5000
-    assert shown["total_bytes"] == sum(run["total_bytes"] for run in shown["runs"]) > 5 * 12000
-    assert "no policy sweep/seed_1" in cli("inspect", tmp_path).words
+    assert shown["total_bytes"] == sum(part["total_bytes"] for part in shown["runs"] + shown["others"]) > 5 * 12000
+    assert f"no policy {tmp_path.owner()} sweep/seed_1" in cli("inspect", tmp_path).words
 
 
 def test_one_unreadable_run_does_not_hide_the_others(tmp_path):

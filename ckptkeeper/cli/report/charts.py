@@ -39,7 +39,7 @@ def disk_chart(curve: Curve) -> Iterator[Markup]:
     plot = Plot("Disk use", time_axis([time for time, _ in curve]), size_axis([size for _, size in curve]), height=200)
     stairs = (((time, before), (time, size)) for (_, before), (time, size) in itertools.pairwise([(0, 0), *curve]))
     plot.line("used", itertools.chain.from_iterable(stairs))
-    note = "Worked out from the saves and deletions that are remembered, without other files and leftovers; UTC."
+    note = "Estimated from the saves and deletions in the history. Other files and leftovers are left out; UTC."
     yield plot.figure({"used": "steps, with those set aside"}, note)
 
 

@@ -23,6 +23,15 @@ class _Stay(NamedTuple):
     end: float
     bytes: float
     linked_share: float
+    whole_bytes: float = 0.0
+    """Its size before it was thinned."""
+
+    def of_size(self, size: float) -> "_Stay":
+        """A thinning is taken to keep what is linked, which is usually the frozen weights."""
+        share = (
+            min(1.0, self.linked_share * self.whole_bytes / size) if self.whole_bytes and size else self.linked_share
+        )
+        return self._replace(bytes=size, linked_share=share)
 
 
 class LostTime(NamedTuple):
@@ -53,6 +62,14 @@ def disk_use(survey: Survey, timeline: Timeline) -> Curve:
         oldest = next(iter(present.values()), None)  # it holds the files that it had from earlier steps
         curve.append((time, max(0.0, unshared + (oldest.bytes * oldest.linked_share if oldest else 0))))
     return curve
+
+
+def measured_disk_use(survey: Survey, timeline: Timeline) -> Curve:
+    """Scaled so that it ends at what the disk says now. The history knows nothing of links that a copy broke."""
+    curve = disk_use(survey, timeline)
+    now = survey.total_bytes - sum(survey.footprint.others.values()) - sum(left.bytes for left in survey.leftovers)
+    scale = max(0, now) / curve[-1][1] if curve and curve[-1][1] >= 1 else 1
+    return [(time, size * scale) for time, size in curve]
 
 
 def total(curves: Iterable[Curve]) -> Curve:
@@ -118,13 +135,13 @@ def _stays(survey: Survey, timeline: Timeline) -> Iterator[_Stay]:
             yield from (stay._replace(end=event.time) for stay in aside.pop(event.step, []))
         else:
             stay = present.pop(event.step, unknown)
-            yield stay._replace(end=event.time, bytes=event.bytes)
+            yield stay.of_size(event.bytes)._replace(end=event.time)
             if event.kind == "thin":
-                present[event.step] = stay._replace(start=event.time)
+                present[event.step] = stay._replace(start=event.time, whole_bytes=stay.whole_bytes or event.bytes)
     for step in survey.steps:
         stay = present.get(step.step, unknown._replace(start=step.saved_at or earliest))
         if stay.start:
-            yield stay._replace(bytes=step.size)
+            yield stay.of_size(step.size)
     for one, size in survey.aside.items():
         stay = (aside.get(one.step) or [unknown]).pop()
         if stay.start:

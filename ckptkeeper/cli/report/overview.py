@@ -12,7 +12,7 @@ from ckptkeeper.units import format_duration, format_size
 def render(inventory: Inventory, name: str) -> str:
     runs = {part.key or ".": (part.survey, Timeline(part.survey)) for part in inventory.parts if part.survey}
     lost = {key: costs.lost_time(timeline) for key, (_, timeline) in runs.items()}
-    curve = costs.total(costs.disk_use(*run) for run in runs.values())
+    curve = costs.total(costs.measured_disk_use(*run) for run in runs.values())
     training = sum(bool(survey.writer) for survey in inventory.surveys)
     tiles = [
         ("On disk", format_size(inventory.total_bytes), count(sum(len(x.steps) for x in inventory.surveys), "step")),

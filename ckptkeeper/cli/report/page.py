@@ -59,12 +59,11 @@ def document(name: str, url: str, *parts: Markup) -> str:
 def run_parts(survey: Survey, timeline: Timeline, *, anchors: bool) -> list[Markup]:
     """`anchors` gives the sections ids, which must be unique on the page."""
     part = partial(section, anchor=anchors)
-    lost = costs.lost_time(timeline)
     return [
-        tiles(_tiles(survey, timeline, lost)),
+        tiles(_tiles(survey, timeline)),
         *(tag("p", text, class_="warning") for text in survey.decision.warnings),
-        part("Disk", charts.disk_chart(costs.disk_use(survey, timeline)), NO_HISTORY),
-        part("Time lost", _lost_time(lost), NO_HISTORY),
+        part("Disk", charts.disk_chart(costs.measured_disk_use(survey, timeline)), NO_HISTORY),
+        part("Time lost", _lost_time(costs.lost_time(timeline)), NO_HISTORY),
         part("Memory", charts.memory_charts(timeline), NO_HISTORY),
         part("Saves", [charts.stall_chart(timeline)] if timeline.saves else [], NO_HISTORY),
         part("Metrics", _metrics(survey, timeline), "No step has metrics. Pass metrics= when saving."),
@@ -101,9 +100,13 @@ def _lost_time(lost: costs.LostTime) -> Iterator[Markup]:
         return
     causes = [
         ("Saves", lost.stalled, "The train loop was held up."),
-        ("Restarts: training redone", lost.redone, "From the step that was resumed to the job's last sign of life."),
-        ("Restarts: between jobs", lost.between_jobs, "From that to the opening of the next job's Keeper."),
-        ("Restarts: resuming", lost.resuming, "From that until the state was restored."),
+        ("Restarts: training redone", lost.redone, "A job had trained on past the step that the next one resumed."),
+        (
+            "Restarts: between jobs",
+            lost.between_jobs,
+            "No job had the run open: in the queue, starting up, or stopped.",
+        ),
+        ("Restarts: resuming", lost.resuming, "A new job was restoring the state."),
     ]
     rows = [
         [cause, format_duration(x) if x else "-", f"{min(1, x / lost.elapsed):.1%}", text] for cause, x, text in causes
@@ -111,7 +114,7 @@ def _lost_time(lost: costs.LostTime) -> Iterator[Markup]:
     yield table(["Lost to", "Time", f"Of {format_duration(lost.elapsed)}", ""], rows, right=[1, 2])
 
 
-def _tiles(survey: Survey, timeline: Timeline, lost: costs.LostTime) -> Iterator[tuple[str, str, str]]:
+def _tiles(survey: Survey, timeline: Timeline) -> Iterator[tuple[str, str, str]]:
     writer = f"training on {survey.writer.host}" if survey.writer else "no trainer is running"
     yield "Resumes from", f"step {survey.resume.step}" if survey.resume else "no step", writer
     free = f", {format_size(survey.reclaimable_bytes)} can go" if survey.reclaimable_bytes else ""
@@ -125,8 +128,7 @@ def _tiles(survey: Survey, timeline: Timeline, lost: costs.LostTime) -> Iterator
         share, used, limit = max(loads)
         yield "Most memory seen", f"{share:.0%}", f"{format_size(used)} of {format_size(limit)}"
     if timeline.events:
-        cost = f", {format_duration(lost.to_restarts)} lost" if lost.to_restarts else ""
-        yield "Restarts", f"{len(timeline.restarts):,}", count(len(timeline.preemptions), "preemption") + cost
+        yield "Restarts", f"{len(timeline.restarts):,}", count(len(timeline.preemptions), "preemption")
 
 
 def _metrics(survey: Survey, timeline: Timeline) -> Iterator[Markup]:
