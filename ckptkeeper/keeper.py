@@ -21,6 +21,7 @@ from ckptkeeper.errors import (
 )
 from ckptkeeper.format.contents import Item
 from ckptkeeper.format.orbax_files import METRICS_ITEM
+from ckptkeeper.format.selecting import Rename
 from ckptkeeper.hosts.cluster import join_cluster
 from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.memory.processes import Presence
@@ -346,6 +347,7 @@ class Keeper:
         *,
         step: StepChoice = None,
         subtree: str | None = None,
+        rename: Rename = None,
         shardings: Any = None,
         partial: bool = False,
         cast: bool = False,
@@ -360,7 +362,7 @@ class Keeper:
         Args:
             target: A state, real or abstract, whose structure the result takes. Without one, dicts and lists.
             step: A number, "latest" (the default) or "best".
-            subtree, shardings, partial, cast, dtype, numpy, in_place: As for `ckptkeeper.load`.
+            subtree, rename, shardings, partial, cast, dtype, numpy, in_place: As for `ckptkeeper.load`.
 
         Returns:
             The state.
@@ -376,7 +378,7 @@ class Keeper:
             best = keeper.restore(params, step="best", subtree="params")
         """
         self.wait()
-        options = Options(shardings, partial, cast, dtype, numpy, in_place)
+        options = Options(shardings, partial, cast, dtype, numpy, in_place, rename)
         state, restored = self._resumer.restore(target, step, subtree, options)
         self._budgeter.untrained.add(restored)
         return state
@@ -582,7 +584,7 @@ class Keeper:
         self._writer = writer = Writer(self._run, self._settings.keep, self._settings.lock_timeout)
         self._cleanups.append(writer.close)
         if writer.newest and not writer.newest.thinned:
-            self._preflight.learn(writer.newest.size, writer.newest.save_seconds)
+            self._preflight.learn(writer.newest.plain_bytes or writer.newest.size, writer.newest.save_seconds)
         return writer.lease.holder.key
 
     def _inherited_item_name(self) -> str | None:

@@ -20,6 +20,7 @@ from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.storage.local import LocalStore
 
 SHAPES = {"sharded": (8, 2**17), "replicated": (8, 2**19), "half": (4, 6)}
+SHAPES |= {f"packed{index}": (8, 3) for index in range(6)}
 
 
 def values(name, step):
@@ -28,7 +29,7 @@ def values(name, step):
 
 def placement(name):
     mesh = Mesh(np.array(jax.devices()).reshape(-1, 2), ("host", "local"))
-    spec = {"sharded": [("host", "local")], "replicated": [], "half": [None, "local"]}[name]
+    spec = {"sharded": [("host", "local")], "replicated": [], "half": [None, "local"]}.get(name, [("host", "local")])
     return NamedSharding(mesh, PartitionSpec(*spec))
 
 
@@ -123,7 +124,7 @@ def rotates(run):
 
 def falls_back(run):
     read = []
-    on_last_process(OwnCheckpoint, "read_chunk", lambda real, *args: read.append(args[2:4]) or real(*args))
+    on_last_process(OwnCheckpoint, "_read", lambda real, *args: read.append(args[2:4]) or real(*args))
     with ck.Keeper(run) as keeper:
         state, step = keeper.resume(abstract())
         check(state, step)

@@ -45,7 +45,7 @@ def main(arguments: Namespace) -> Status:
     if arguments.write_speed is not None:
         preflight.learn(parse_size(arguments.write_speed.removesuffix("/s"), "--write-speed"), 1.0)
     elif step and not step.thinned and target is store:
-        preflight.learn(step.size, step.save_seconds)
+        preflight.learn(step.plain_bytes or step.size, step.save_seconds)
     where = (reading.bytes, False) if device == "cpu" else (0, True)  # the state is not in memory yet
     save = preflight.save(Demand(reading.bytes, reading.leaves, max(1, reading.bytes)).placed(*where))
     restore = Preflight(store, settings).restore(source or store.url, reading.placed(*where))
@@ -58,7 +58,7 @@ def main(arguments: Namespace) -> Status:
 
 
 def _settings(arguments: Namespace, config: dict[str, Any]) -> Settings:
-    names = ("host_budget", "memory_limit", "grace")
+    names = ("host_budget", "memory_limit", "grace", "compression")
     flags = {name: value for name, value in vars(arguments).items() if name in names and value is not None}
     values = read_environment() | config | flags
     try:

@@ -17,7 +17,7 @@ from ckptkeeper.units import format_size
 _VERDICTS = {
     "intact": ("intact", "green"),
     "damaged": ("DAMAGED", "red"),
-    "unchecksummed": ("readable, but stock Orbax stores no checksums", "yellow"),
+    "unchecksummed": ("readable, but its format has no checksums", "yellow"),
     "unchecked": ("NOT CHECKED", "red"),
     "pruned": ("pruned while it was being read", "dim"),
 }

@@ -81,6 +81,12 @@ class Checkpoint(ABC):
     def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, take: Take) -> None:
         """Hands the chunk to `take`, in one piece or several. A piece may come again, to replace a faulty one."""
 
+    def decode_into(
+        self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, out: np.ndarray
+    ) -> None:
+        """Like `read_chunk`, for a compressed array. `out` is contiguous, and has the chunk's shape and dtype."""
+        self.read_chunk(item, leaf, cell, buffer, lambda _, values: np.copyto(out, values))
+
     def piece_bytes(self, item: str, leaf: Leaf) -> int:
         """The size of the largest piece that is read at once."""
         return leaf.chunk_bytes
@@ -151,11 +157,27 @@ class OwnCheckpoint(Checkpoint):
         return contents
 
     def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, take: Take) -> None:
+        values = self._read(item, leaf, cell, buffer).view(chunks.dtype_named(leaf.dtype))
+        take(grid.region(cell, leaf.shape, leaf.chunk_shape), values.reshape(leaf.chunk_shape))
+
+    def decode_into(
+        self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, out: np.ndarray
+    ) -> None:
+        target = out.reshape(-1).view(np.uint8)
+        data = self._read(item, leaf, cell, buffer, target)
+        if not np.may_share_memory(data, target):  # it was stored as it is
+            target[:] = data
+
+    def _read(
+        self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, out: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Returns the checked bytes of a chunk's elements. If they must be decompressed, they go into `out`."""
         position = grid.position(cell, leaf.shape, leaf.chunk_shape)
         extent = self._all_items[item].extent(leaf, cell, position)
         key = join(self.folder, item, extent.file)
-        room = chunks.room_to_read(leaf.chunk_bytes)
-        memory = buffer.take(2 * room if leaf.compressed else room)
+        room = 0 if leaf.packed else chunks.room_to_read(leaf.chunk_bytes)
+        memory = buffer.take(room + (leaf.data_bytes if leaf.compressed and out is None else 0))
+        decoded = memory[room:] if out is None else out
 
         def read() -> np.ndarray:
             try:
@@ -166,7 +188,7 @@ class OwnCheckpoint(Checkpoint):
                 fault = chunks.fault(file, extent.size, leaf.checksum(position))
                 if not fault:
                     data = file[:-TRAILER]
-                    return blosc.decompress(data, leaf.data_bytes, memory[room:]) if leaf.compressed else data
+                    return blosc.decompress(data, leaf.data_bytes, decoded) if leaf.compressed else data
             except FileNotFoundError:
                 fault = "is missing"
             except chunks.ChunkFault as error:
@@ -174,8 +196,7 @@ class OwnCheckpoint(Checkpoint):
             self._window.key = ""  # so that a second read is a real one
             raise DamagedCheckpoint(f"{self.store.path(key)} {fault}.")
 
-        values = reread_if_damaged(read).view(chunks.dtype_named(leaf.dtype)).reshape(leaf.chunk_shape)
-        take(grid.region(cell, leaf.shape, leaf.chunk_shape), values)
+        return reread_if_damaged(read)
 
     def retained_bytes(self, largest_piece: int) -> int:
         windows = self.store.threads * _PACK_WINDOW

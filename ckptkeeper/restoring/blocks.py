@@ -21,6 +21,10 @@ _MADV_HUGEPAGE = 14
 
 
 class Block(Protocol):
+    @property
+    def memory(self) -> np.ndarray | None:
+        """The block's elements, if they may be written where they are instead of through `put`."""
+
     def put(self, area: grid.Region, values: np.ndarray) -> None:
         """Copies `values`, cast to the block's dtype. Threads may put disjoint areas at once."""
 
@@ -31,6 +35,7 @@ class Block(Protocol):
 class NumpyBlock:
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
+        self.memory = None if mapped.is_mapped(array) else array
 
     def put(self, area: grid.Region, values: np.ndarray) -> None:
         mapped.write(self._array, area, values)
@@ -47,16 +52,16 @@ class SmallBlock:
         # The CPU backend aliases a well-aligned buffer, and an array that aliases one cannot be donated.
         memory = np.empty(math.prod(shape) * dtype.itemsize + 16, np.uint8)
         start = (8 - memory.ctypes.data) % 16
-        self._array, self._device = memory[start : start - 16].view(dtype).reshape(shape), device
+        self.memory, self._device = memory[start : start - 16].view(dtype).reshape(shape), device
 
     def put(self, area: grid.Region, values: np.ndarray) -> None:
-        np.copyto(grid.view(self._array, area), values, casting="unsafe")
+        np.copyto(grid.view(self.memory, area), values, casting="unsafe")
 
     def finish(self) -> jax.Array:
         if self._committed:
-            return jax.device_put(self._array, self._device)
+            return jax.device_put(self.memory, self._device)
         with jax.default_device(self._device):
-            return jax.device_put(self._array)
+            return jax.device_put(self.memory)
 
 
 class FilledBlock:
@@ -69,10 +74,10 @@ class FilledBlock:
         # First touches are most of a restore's time, and huge pages need a 500th as many.
         _libc().madvise(ctypes.c_void_p(page), ctypes.c_size_t(address - page + size), _MADV_HUGEPAGE)
         memory = np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (size,))
-        self._view = memory.view(array.dtype).reshape(array.shape)
+        self.memory = memory.view(array.dtype).reshape(array.shape)
 
     def put(self, area: grid.Region, values: np.ndarray) -> None:
-        np.copyto(grid.view(self._view, area), values, casting="unsafe")
+        np.copyto(grid.view(self.memory, area), values, casting="unsafe")
 
     def finish(self) -> jax.Array:
         return self._array
@@ -80,6 +85,8 @@ class FilledBlock:
 
 class UpdatedBlock:
     """An array on any device, updated in place one chunk at a time."""
+
+    memory = None
 
     def __init__(self, shape: grid.Shape, dtype: np.dtype, device: devices.Device) -> None:
         self._shape, self._dtype, self._device = shape, dtype, device

@@ -114,7 +114,12 @@ class _ChunkReader:
             self._progress(math.prod(grid.extent(area)) * values.itemsize)
 
         with self._in_flight.taken(self._checkpoint.piece_bytes(plan.item, plan.leaf)):
-            self._checkpoint.read_chunk(plan.item, plan.leaf, cell, self._buffer, take)
+            out = _place_to_decode(plan, cell, shards)
+            if out is None:
+                self._checkpoint.read_chunk(plan.item, plan.leaf, cell, self._buffer, take)
+            else:
+                self._checkpoint.decode_into(plan.item, plan.leaf, cell, self._buffer, out)
+                self._progress(out.nbytes)
 
     def inexact_number(self, plan: ArrayPlan) -> Any:
         """The stored number, if converting it to the plan's dtype would change it. Otherwise None."""
@@ -157,6 +162,22 @@ class _ByteLimit:
             with self._changed:
                 self._used -= size
                 self._changed.notify_all()
+
+
+def _place_to_decode(plan: ArrayPlan, cell: grid.Shape, shards: _Shards) -> np.ndarray | None:
+    """Where a compressed chunk belongs, if it can be decompressed right there, which saves a copy."""
+    leaf = plan.leaf
+    if not leaf.compressed or len(shards) != 1:
+        return None
+    ((shard, block),), area = shards, grid.region(cell, leaf.shape, leaf.chunk_shape)
+    if (
+        block.memory is None
+        or block.memory.dtype != chunks.dtype_named(leaf.dtype)
+        or grid.overlap(area, shard) != area
+    ):
+        return None
+    out = grid.view(block.memory, grid.within(area, shard))
+    return out if out.shape == leaf.chunk_shape and out.flags.c_contiguous else None
 
 
 def _outside_mesh(function: Callable[..., T], *arguments: Any) -> T:

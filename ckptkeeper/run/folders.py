@@ -116,6 +116,7 @@ def _from_record(record: Record, folder: str, owned: bool, pinned: bool) -> Step
         thinned=bool(record.dropped_items),
         saved_at=record.saved_at,
         save_seconds=record.save_seconds,
+        plain_bytes=record.plain_bytes,
         metrics=record.metrics,
         nan_leaves=record.nan_leaves,
         nonfinite=record.nonfinite,

@@ -47,6 +47,9 @@ class Record(msgspec.Struct, omit_defaults=True):
     contents_crc32c: int | None = None
     """None for a step that stock Orbax wrote."""
     save_seconds: float | None = None
+    """Less the time that an urgent save would not have spent compressing."""
+    plain_bytes: int | None = None
+    """Its size without compression, which with `save_seconds` tells how long a save of some state will take."""
     metrics: dict[str, float | None] = {}
     nan_leaves: int | None = None
     """How many leaves hold NaN. None for a step that stock Orbax wrote."""

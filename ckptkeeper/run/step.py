@@ -17,6 +17,7 @@ class Step(msgspec.Struct, frozen=True, gc=False):
     """Why its record cannot be read, or which of its files is missing."""
     saved_at: float = 0.0
     save_seconds: float | None = None
+    plain_bytes: int | None = None
     metrics: dict[str, float | None] = {}
     nan_leaves: int | None = None
     """As in `layout.Record`, like `nonfinite`."""

@@ -50,6 +50,7 @@ class Assembled(NamedTuple):
     """The metadata files, which are still to be written."""
     contents_crc32c: int
     item_bytes: dict[str, int]
+    compression_gain: int
     nan_leaves: int
     nonfinite: dict[str, tuple[int, int]]
     linkable_items: list[str]
@@ -79,9 +80,11 @@ def assemble(
         item = key.partition("/")[0]
         if item in sizes:
             sizes[item] += size
+    compressed = (leaf for item in items.values() for leaf in item.leaves if leaf.compressed)
+    gain = sum(leaf.chunk_bytes - size for leaf in compressed for (size,) in SIZE.iter_unpack(leaf.sizes))
     linkable = sorted({item for part in parts for item in part.linkable_items})
     nan_leaves = sum(leaf.has_nan for _, leaf in faulty)
-    return Assembled(files, crc32c(files[CONTENTS]), sizes, nan_leaves, dict(largest), linkable)
+    return Assembled(files, crc32c(files[CONTENTS]), sizes, gain, nan_leaves, dict(largest), linkable)
 
 
 class _ArrayTable:

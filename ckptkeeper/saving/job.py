@@ -39,6 +39,8 @@ class Job:
         """When the job began, moved on by any wait for queued train steps."""
         self.released_at: float | None = None
         self.holds_up_next_save = False
+        self.progress: Callable[[int], object] | None = None
+        """Is told how many bytes of the state each written file holds."""
         self._is_preempted = is_preempted
 
     def run(self, work: Callable[[], None]) -> bool:

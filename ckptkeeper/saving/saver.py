@@ -126,8 +126,8 @@ class Saver:
         if self._links:
             self._links.warm_up(own)
         if self._links and resumed is not None:
-            step = Run(self._store).find(resumed)
-            if step.owned and step.shared and step.nonfinite is not None:
+            step = Run(self._store).listing(fresh=False).find(resumed)  # a Flax file is not listed
+            if step and step.owned and step.shared and step.nonfinite is not None:
                 stored = open_step(self._store, step.folder).items
                 self._links.resumed(own, stored, step.folder, projection.threads)
 

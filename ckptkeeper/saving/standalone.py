@@ -5,7 +5,7 @@ import logging
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 
@@ -53,7 +53,7 @@ def start_save(
         state: A pytree, `Items`, or a `Tree`, which is a bare item with a handler's name and metadata of its own.
         custom_metadata: JSON for the checkpoint's `_CHECKPOINT_METADATA`.
         background: Whether to spend the budget on copies, so as to return early.
-        progress: Is told the size of each file that has been written.
+        progress: Is told how many bytes of the state each written file holds.
     """
     settings = Settings.parse({"host_budget": host_budget})
     pending = PendingSave(Destination(open_store(path)), settings, custom_metadata or {}, not isinstance(state, Items))
@@ -84,7 +84,7 @@ class PendingSave:
 
     def start(self, state: Any, overwrite: bool, background: bool, progress: Callable[[int], object] | None) -> None:
         cluster, destination = self._cluster, self._destination
-        store = cast(Store, _Reporting(destination.store, progress)) if progress else destination.store
+        store, self._job.progress = destination.store, progress
         flat: FlatState
         budget: Budget
 
@@ -175,20 +175,6 @@ class PendingSave:
             nan_leaves=step.nan_leaves,
             nonfinite=step.nonfinite,
         )
-
-
-class _Reporting:
-    """A store that reports its writes."""
-
-    def __init__(self, store: Store, progress: Callable[[int], object]) -> None:
-        self._store, self._progress = store, progress
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._store, name)
-
-    def write(self, key: str, data: bytes | memoryview) -> None:
-        self._store.write(key, data)
-        self._progress(len(data))
 
 
 def _of_bare_item(step_files: dict[str, bytes]) -> dict[str, bytes]:

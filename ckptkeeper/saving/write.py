@@ -108,6 +108,8 @@ class _FileWriter:
         except BaseException as error:
             self._job.cancel(error)  # stops the copies too
             raise
+        if self._job.progress:
+            self._job.progress(sum(chunk.leaf.data_bytes for chunk in own))
 
     def _own_file(self, chunk: Chunk) -> np.ndarray:
         file = self._take(chunk)

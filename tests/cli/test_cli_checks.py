@@ -59,7 +59,7 @@ def test_verify_checks_the_steps_of_a_run_whose_manifest_is_damaged(run):
 
 def test_verify_says_that_stock_steps_have_no_checksums_and_still_finds_lost_files(run):
     stock_run(run)
-    assert "stock Orbax stores no checksums" in cli("verify", run).out
+    assert "its format has no checksums" in cli("verify", run).out
     shutil.rmtree(run / "200" / "default" / "ocdbt.process_0" / "d")
     assert verdicts(run, status=1) == {100: "unchecksummed", 200: "damaged", 300: "unchecksummed"}
 

@@ -61,7 +61,7 @@ def test_a_train_state_resumes_from_flaxs_newest_file_which_is_never_touched(run
     flax_file(run / "checkpoint_90", init())
     flax_file(run / "checkpoint_100", trained)
     before = files_below(run)
-    with ck.Keeper(run, keep=ck.Keep(last=1)) as keeper:
+    with ck.Keeper(run, link_unchanged=True, keep=ck.Keep(last=1)) as keeper:
         state, step = keeper.resume(init)
         assert_same((state, step), (trained, 100))
         assert isinstance(state.params["w"], jax.Array)

@@ -57,6 +57,8 @@ def test_we_and_stock_orbax_read_every_bit_back(run, compression):
     }
     save(run, state, compression=compression)
     assert_same(ck.load(run), state)
+    assert_same(ck.load(run, numpy=True), state)
+    assert_same(ck.load(run, subtree="float32", shardings=sharding((4,), None, "x")), WEIGHTS)
     with ocp.CheckpointManager(run) as manager:
         assert_same(manager.restore(1), state)
     limits = {"float32": 0.9, "bfloat16": 0.8, "mask": 0.2, "half_full": 0.51, "noise": 1.001}
@@ -164,6 +166,12 @@ def test_linking_is_advised_although_the_codec_has_changed(run, caplog):
         keeper._budgeter.speeds.storage.add(MiB, 1000.0, MiB)
         keeper.save(2, {"w": WEIGHTS})
     assert chunk_bytes(run / "2") < chunk_bytes(run / "1") and "link_unchanged=True" in caplog.text
+
+
+def test_a_reopened_run_expects_a_save_to_take_as_long_as_the_last_however_well_it_compressed(run):
+    report = save(run, {"w": NOISE * 0})
+    with ck.Keeper(run) as keeper:
+        assert 0 < keeper.preflight({"w": NOISE}).save_seconds <= report.duration_seconds
 
 
 def test_the_setting_is_checked():

@@ -10,6 +10,8 @@ from support import assert_same, flip_bit, random_bits, sharding
 
 import ckptkeeper as ck
 from ckptkeeper.cli import main
+from ckptkeeper.orbax import CheckpointManager
+from ckptkeeper.storage.bucket import BucketStore
 from ckptkeeper.units import MiB
 
 
@@ -81,6 +83,17 @@ def test_an_item_that_is_copied_out_of_its_step_loads(run, tmp_path):
     with ck.Keeper(run) as keeper:
         keeper.save(1, mixed_state())
     assert_same(ck.load(shutil.copytree(run / "1/default", tmp_path / "item")), mixed_state())
+
+
+def test_a_packed_item_in_a_bucket_is_read_in_one_request_for_each_thread(bucket, monkeypatch):
+    state, reads, read = mixed_state() | small_leaves(100), [], BucketStore.read
+    with ck.Keeper(bucket) as keeper:
+        keeper.save(1, state)
+    monkeypatch.setattr(BucketStore, "read", lambda store, key, *part: reads.append(key) or read(store, key, *part))
+    assert_same(ck.load(bucket), state)
+    assert 0 < sum("ckptkeeper-pack" in key for key in reads) <= BucketStore.threads
+    with CheckpointManager(bucket) as manager:
+        assert manager.item_metadata(1)["layer3"].shape == (4, 3)
 
 
 def test_a_leaf_may_be_named_like_a_pack(run):
