@@ -95,6 +95,9 @@ class FileOperations(Protocol):
     def read_into(self, key: str, buffer: memoryview) -> int:
         """Fills `buffer` from the start of the file, bypassing caches, and returns how many bytes there were."""
 
+    def read_range(self, key: str, start: int, size: int, buffer: memoryview) -> memoryview:
+        """Like `read`, but bypasses caches. The result may lie in `buffer`, which is page-aligned and 8 KiB larger."""
+
     def write(self, key: str, data: bytes | memoryview) -> None:
         """Creates a file and its folders, or raises FileExistsError. It is durable only after `sync`.
 

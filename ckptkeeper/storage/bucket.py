@@ -98,6 +98,9 @@ class BucketStore:
     def read_into(self, key: str, buffer: memoryview) -> int:
         return self._bulk.read_into(self._name(key), buffer)
 
+    def read_range(self, key: str, start: int, size: int, buffer: memoryview) -> memoryview:
+        return memoryview(self.read(key, start, size))
+
     def write(self, key: str, data: bytes | memoryview) -> None:
         if not self._bulk.create(self._name(key), data):
             self._require_same(key, io.BytesIO(data))

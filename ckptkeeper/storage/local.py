@@ -210,6 +210,12 @@ class LocalStore:
             return uncached.read_into(descriptor, buffer)
 
     @_retried
+    def read_range(self, key: str, start: int, size: int, buffer: memoryview) -> memoryview:
+        with self._open(key) as descriptor:
+            found = uncached.read_range(descriptor, start, size, buffer)
+        return found if len(found) == size else memoryview(self.read(key, start, size))
+
+    @_retried
     def write(self, key: str, data: bytes | memoryview) -> None:
         with self._create(key) as descriptor:
             uncached.write(descriptor, memoryview(data))

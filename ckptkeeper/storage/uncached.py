@@ -23,6 +23,15 @@ def read_into(descriptor: int, buffer: memoryview) -> int:
     return done
 
 
+def read_range(descriptor: int, start: int, size: int, buffer: memoryview) -> memoryview:
+    """Reads the blocks round a range into `buffer`, and returns the range. It is short if that cannot be done."""
+    lead = start % _BLOCK
+    os.lseek(descriptor, start - lead, os.SEEK_SET)
+    blocks = buffer[: lead + size + _BLOCK - 1]
+    done = _transfer_directly(os.readv, descriptor, blocks) if size >= _DIRECT_READ_FROM else 0
+    return buffer[lead : min(done, lead + size)]
+
+
 def write(descriptor: int, data: memoryview) -> None:
     """Writes the whole of a new file."""
     done = _transfer_directly(os.writev, descriptor, data) if len(data) >= _DIRECT_FROM else 0

@@ -127,7 +127,7 @@ class ForeignCheckpoint(Checkpoint):
 
     def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, take: Take) -> None:
         if self._is_in_msgpack(item, leaf):
-            raw.read_slab(self.store, self._in_msgpack[item], leaf, cell, take)
+            raw.read_slab(self.store, self._in_msgpack[item], leaf, cell, buffer, take)
         else:
             reread_if_damaged(lambda: self._arrays[item].read_chunk(leaf, cell, buffer, take))
 

@@ -10,8 +10,9 @@ from ckptkeeper.errors import DamagedCheckpoint
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.format.checksums import reread_if_damaged
 from ckptkeeper.format.contents import DEFAULT_ITEM, Item, Leaf, LeafKind
-from ckptkeeper.format.reading import Checkpoint, Take, read_required
+from ckptkeeper.format.reading import Checkpoint, Take
 from ckptkeeper.storage import Store
+from ckptkeeper.units import KiB
 
 _MOST_AXES = 32  # NumPy 1's limit
 _MOST_ELEMENTS = 2**48
@@ -49,26 +50,42 @@ def array_leaf(store: Store, path: tuple[str, ...], keys: str, dtype: str, shape
     return leaf
 
 
-def read_slab(store: Store, sources: Sources, leaf: Leaf, cell: grid.Shape, take: Take) -> None:
+def read_slab(
+    store: Store, sources: Sources, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, take: Take
+) -> None:
     area, dtype = grid.region(cell, leaf.shape, leaf.chunk_shape), chunks.dtype_named(leaf.dtype)
     source, shape = sources[leaf.above + leaf.path], grid.extent(area)
     start = grid.position(grid.origin(area), leaf.shape, (1,) * len(shape)) * dtype.itemsize
-    size = math.prod(shape) * dtype.itemsize
-    data = source if isinstance(source, bytes) else reread_if_damaged(lambda: _read(store, source, start, size))
+    parts = [] if isinstance(source, bytes) else _parts(source, start, math.prod(shape) * dtype.itemsize)
+    if len(parts) == 1:
+        data: bytes | memoryview = _read(store, parts[0], buffer)
+    else:
+        data = source if isinstance(source, bytes) else b"".join(bytes(_read(store, part, buffer)) for part in parts)
     take(area, np.frombuffer(data, dtype).reshape(shape))
 
 
-def _read(store: Store, spans: Sequence[Span], start: int, size: int) -> bytes:
+def _parts(spans: Sequence[Span], start: int, size: int) -> list[Span]:
+    """Where a stretch of an array's bytes is."""
     parts = []
     for span in spans:
-        wanted = min(size, span.size - start)
-        if wanted > 0:
-            parts.append(read_required(store, span.key, wanted, span.start + start))
-            if len(parts[-1]) < wanted:
-                raise DamagedCheckpoint(f"{store.path(span.key)} is shorter than {span.start + span.size} bytes.")
-            size -= wanted
+        if size and start < span.size:
+            parts.append(Span(span.key, span.start + start, min(size, span.size - start)))
+            size -= parts[-1].size
         start = max(0, start - span.size)
-    return b"".join(parts)
+    return parts
+
+
+def _read(store: Store, span: Span, buffer: chunks.ThreadBuffer) -> memoryview:
+    def read() -> memoryview:
+        try:
+            data = store.read_range(span.key, span.start, span.size, buffer.take(span.size + 8 * KiB).data)
+        except FileNotFoundError:
+            raise DamagedCheckpoint(f"{store.path(span.key)} is missing.") from None
+        if len(data) < span.size:
+            raise DamagedCheckpoint(f"{store.path(span.key)} is shorter than {span.start + span.size} bytes.")
+        return data
+
+    return reread_if_damaged(read)
 
 
 class RawCheckpoint(Checkpoint):
@@ -87,8 +104,4 @@ class RawCheckpoint(Checkpoint):
         return {span.key for source in self._sources.values() if not isinstance(source, bytes) for span in source}
 
     def read_chunk(self, item: str, leaf: Leaf, cell: grid.Shape, buffer: chunks.ThreadBuffer, take: Take) -> None:
-        read_slab(self.store, self._sources, leaf, cell, take)
-
-    def retained_bytes(self, largest_piece: int) -> int:
-        """Slabs come from malloc, which keeps a few."""
-        return 4 * largest_piece
+        read_slab(self.store, self._sources, leaf, cell, buffer, take)
