@@ -62,9 +62,9 @@ class NoCheckpoint(CheckpointError):
 
 
 class StepExists(CheckpointError):
-    """The step to be saved is not later than the run's newest, or something else is in its folder.
+    """The step to be saved is not later than the run's newest, or something else is at its path.
 
-    Call `resume` to continue the run, or `rewind` to set its later steps aside.
+    Call `resume` to continue the run, or `rewind` to set its later steps aside. `ckptkeeper.save` has `overwrite`.
     """
 
 

@@ -1,6 +1,7 @@
 """An export's files: naming them, refusing what would not fit, and making them appear only once all are whole."""
 
 import errno
+import io
 import math
 import os
 import secrets
@@ -103,21 +104,17 @@ class Export:
 
             (self._write_locally if self.store.local_path("") else self._upload)(files, index, old, write)
         written = [*files, *([self._index] if index else [])]
+        for name in (name for name in old if name not in written):
+            self.store.delete(name)
         return Exported(source, list(map(self.store.path, written)), len(tensors), size)
 
     def old_files(self, *, check: bool = True) -> list[str]:
         """The files of an earlier export of this name, its index first. With `check`, raises unless they may go."""
         entries = {entry.name: entry for entry in self.store.entries("")}
         shards = [name for name in entries if (match := SHARD_NAME.fullmatch(name)) and match["stem"] == self._stem]
-        whole = [name for name in (self._index, self.name) if name in entries]
-        old = [*whole, *sorted(shards)]
+        old = [name for name in (self._index, self.name, *sorted(shards)) if name in entries]
         if check and any(entries[name].is_folder for name in old):
             raise StepExists(f"A folder is in the way of {self.store.path(self.name)}. Give another path.")
-        if check and whole and not self.store.local_path(""):
-            raise StepExists(
-                f"{self.store.path(whole[0])} exists, and a bucket could lose it to a failed overwrite. "
-                "Give another path, or delete it first."
-            )
         if check and old and not self._overwrite:
             raise StepExists(
                 f"{self.store.path(old[0])} exists. Give another path, or to replace it, overwrite=True (--overwrite)."
@@ -153,17 +150,18 @@ class Export:
             for name, draft in drafts.items():
                 os.replace(store.path(draft), store.path(name))
             store.sync([])
-            for name in (name for name in old if name not in drafts):
-                store.delete(name)
         finally:
             with suppress(CheckpointError):
                 store.delete_tree(folder)
 
     def _upload(self, files: dict[str, list[Tensor]], index: bytes | None, old: list[str], write: _Write) -> None:
         """An object is written from start to end, so each shard is put together in the temporary folder first."""
-        store, started = self.store, []
-        for name in old:  # shards without an index, which a killed export left
-            store.delete(name)
+        store, added = self.store, []
+        if self._index in old and any(name in old for name in files if name != self.name):
+            raise StepExists(
+                f"The shards of {store.path(self._index)} have the names of the new ones, so in a bucket a failure "
+                "would lose both exports. Give another path, or delete the old one first."
+            )
         with tempfile.TemporaryDirectory(prefix="ckptkeeper-") as scratch:
             advice = "It is put together there for the bucket: set TMPDIR to a larger disk, or choose smaller shards."
             _require_room(open_store(scratch), max(map(_bytes, files.values())), advice)
@@ -172,15 +170,16 @@ class Export:
                     draft = Path(scratch, "shard")
                     draft.write_bytes(b"")
                     write(draft, shard)
-                    store.upload(name, draft)
-                    started.append(name)
-                if index:
-                    store.write(self._index, index)
+                    with draft.open("rb") as file:
+                        store.replace_from(name, file, draft.stat().st_size)
+                    added += [name] if index else []
             except BaseException:
                 with suppress(CheckpointError):
-                    for name in started:
+                    for name in added:
                         store.delete(name)
                 raise
+        if index:
+            store.replace_from(self._index, io.BytesIO(index), len(index))
 
     @contextmanager
     def _storage_errors(self) -> Iterator[None]:

@@ -91,6 +91,8 @@ def test_shards_with_a_subtree_a_dtype_and_renames(location):
         assert_same(ck.load(path), expected)
     with pytest.raises(ck.StepExists):
         ck.save(f"{location}/model.safetensors", params)
+    ck.save(f"{location}/model.safetensors", {"w": np.ones(1)}, overwrite=True)
+    assert list(ck.load(location)) == ["w"] and len(store.entries("")) == 1
 
 
 @settings(max_examples=20)
