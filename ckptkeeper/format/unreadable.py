@@ -15,6 +15,7 @@ _NUMPY = "a NumPy file. Read it with numpy.load"
 _PICKLE = "a pickle, which can run code when it is read. If you trust it, read it with pickle.load"
 _ARCHIVE = "an archive. Unpack it"
 _BY_SUFFIX = {
+    ".safetensors": "a safetensors file. To read it, give its own path",
     ".eqx": "an Equinox file. Read it with equinox.tree_deserialise_leaves",
     **dict.fromkeys((".pt", ".pth", ".bin"), _PYTORCH),
     **dict.fromkeys((".npy", ".npz"), _NUMPY),
@@ -39,8 +40,10 @@ def explain(store: Store) -> str | None:
 def describe_file(store: Store, key: str) -> str:
     """Says what a file that cannot be read is. Raises StorageError if it is a Git LFS pointer."""
     refuse_lfs_pointers(store, [key])
-    is_pickle = store.read(key, 0, 2) in _PICKLE_STARTS
-    what = _format_of(key) or (_PICKLE if is_pickle else "a file in an unknown format")
+    start = store.read(key, 0, 2)
+    if not start:
+        return f"{store.path(key)} is an empty file. Copy or download it again."
+    what = _format_of(key) or (_PICKLE if start in _PICKLE_STARTS else "a file in an unknown format")
     return f"{store.path(key)} is {what}. ckptkeeper reads its own checkpoints, Orbax's, Flax's and safetensors."
 
 

@@ -221,3 +221,11 @@ def test_rename_works_on_our_own_steps(run):
         ck.load(run, target, rename={"layers": "x"})
     with pytest.raises(ValueError, match="invalid group"):
         ck.load(run, rename={"p": r"\1"})
+
+
+def test_a_failed_export_to_a_bucket_leaves_no_shard(faulty):
+    writes = iter(range(100))
+    faulty.fault = lambda call: 403 if call.kind == "write" and next(writes) == 2 else None
+    with pytest.raises(ck.StorageError):
+        ck.save(f"{faulty.url}/model.safetensors", WEIGHTS, max_shard_size=1)
+    assert open_store(faulty.url).entries("") == []

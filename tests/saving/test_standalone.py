@@ -24,6 +24,7 @@ from support import (
 import ckptkeeper as ck
 from ckptkeeper.arrays.items import Tree
 from ckptkeeper.cli import main
+from ckptkeeper.saving.destination import Destination
 from ckptkeeper.saving.standalone import start_save
 from ckptkeeper.storage import open_store
 from ckptkeeper.storage.local import LocalStore
@@ -41,6 +42,15 @@ def test_stock_orbax_and_load_read_a_bare_item(run):
     assert_same(ocp.PyTreeCheckpointer().restore(run), state)
     assert_same(ocp.StandardCheckpointer().restore(run, state), state)
     assert main(["verify", str(run)]) == main(["inspect", str(run)]) == 0
+
+
+def test_a_bare_item_of_many_small_and_some_compressed_arrays(run):
+    state = {f"w{at}": np.full(3, at, np.float32) for at in range(20)} | {"zeros": np.zeros(2**19, np.float32)}
+    ck.save(run / "5", state)
+    assert_same(ck.load(run / "5"), state)
+    assert_same(ocp.PyTreeCheckpointer().restore(run / "5"), state)
+    with ck.Keeper(run) as keeper:
+        assert_same(keeper.resume(state), (state, 5))
 
 
 def test_damage_to_any_file_is_caught(run):
@@ -98,6 +108,19 @@ def test_a_failure_at_any_point_leaves_one_whole_checkpoint(run, monkeypatch, op
         assert_same(loaded, state_at(loaded["step"]))
         assert loaded["step"] == 2 or beside(run) == ["run"]
     assert failing and ck.load(run)["step"] == 2
+
+
+def test_what_a_killed_save_left_is_no_checkpoint_and_the_next_save_clears_it(location):
+    for step in (1, 2):
+        destination = Destination(open_store(location))
+        destination.store.write(f"{destination.begin(overwrite=True).files}/w/c.0.0", b"part")
+        if step == 1:
+            with pytest.raises(ck.NoCheckpoint):
+                ck.load(location)
+        else:
+            assert ck.load(location)["step"] == 1
+        ck.save(location, state_at(step), overwrite=step == 2)
+        assert ck.load(location)["step"] == step and beside(location) == ["run"]
 
 
 def test_a_failed_save_to_a_bucket_leaves_nothing(faulty):
