@@ -35,7 +35,10 @@ def test_a_stock_checkpoint_is_exported_to_a_bucket(run, bucket):
     ocp.PyTreeCheckpointer().save(run, state_at(3))
     cli("export", run, f"{bucket}/model.safetensors")
     assert_same(ck.load(bucket, state_at(0)), state_at(3))
-    assert "delete it first" in refusal("export", run, f"{bucket}/model.safetensors", "--overwrite")
+    sharded = ["export", run, f"{bucket}/model.safetensors", "--overwrite", "--max-shard-size", "1B"]
+    cli(*sharded)
+    assert "would lose both" in refusal(*sharded)
+    assert_same(ck.load(bucket, state_at(0)), state_at(3))
 
 
 @pytest.mark.parametrize(
