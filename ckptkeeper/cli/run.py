@@ -42,7 +42,7 @@ def main(argv: Sequence[str]) -> int:
     sys.argv = program
     try:
         if arguments.module is None:
-            runpy.run_path(program[0], run_name="__main__")
+            runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
         else:
             runpy.run_module(program[0], run_name="__main__", alter_sys=True)
     except SystemExit as error:

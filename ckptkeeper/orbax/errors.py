@@ -8,7 +8,10 @@ from orbax.checkpoint.checkpoint_manager import StepAlreadyExistsError
 from ckptkeeper import errors
 from ckptkeeper.restoring.request import ADVICE
 
-_ADVICE = "To allow missing or extra leaves, use PyTreeRestore with partial_restore=True, or transforms={}."
+_ADVICE = (
+    "To allow missing or extra leaves, use PyTreeRestore with partial_restore=True, or transforms={}. "
+    "In the v1 API, set pytree.loading.partial_load in the Context."
+)
 
 
 class NoCheckpoint(errors.NoCheckpoint, FileNotFoundError):

@@ -515,8 +515,8 @@ class CheckpointManager(ocp.CheckpointManager):
             self._warned_of_signals = True
             log.warning(
                 "A signal will end this job without a save to %s, because the program calls too seldom: %s. To save "
-                "first, call save at every step and leave the interval to Orbax's options. If a step takes longer "
-                "than %s, set `grace` as well.",
+                "first, call save at every step and leave the interval to Orbax's options, or ask reached_preemption "
+                "at every step. If a step takes longer than %s, set `grace` as well.",
                 self.directory,
                 f"after {hold.stride} steps and {format_duration(hold.gap)}",
                 format_duration(hold.patience),

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -41,6 +42,13 @@ class AbstractTree(NamedTuple):
     item: Any
     strict: bool
     partial_restore: bool
+
+
+@dataclass(frozen=True)
+class _OfType:
+    """Stands for a leaf of a v1 target that is a type, like `int`, and would otherwise be taken for a function."""
+
+    kind: type
 
 
 class _NeedsOrbax(Exception):
@@ -87,6 +95,7 @@ def _plan(checkpoint: Checkpoint, name: str, call: Call, preflight: Preflight) -
     if isinstance(args, ocp.args.StandardRestore):
         requests = {node.path: _from_target(node.value, args.strict) for node in nodes}
     elif isinstance(args, AbstractTree):
+        nodes = [node._replace(value=_OfType(node.value)) if isinstance(node.value, type) else node for node in nodes]
         requests = {node.path: _from_abstract(node.value, args.strict) for node in nodes}
     else:
         given = tree.flatten(args.restore_args)[0]
@@ -110,6 +119,8 @@ def _plan(checkpoint: Checkpoint, name: str, call: Call, preflight: Preflight) -
 
     def as_requested_type(node: tree.Node) -> Any:
         """Orbax returns scalars as Python numbers."""
+        if isinstance(node.value, _OfType):  # a partial restore left it as it was
+            return node.value.kind
         if node.path not in stored or not isinstance(node.value, np.ndarray | np.generic):
             return node.value
         kind = requests.get(node.path, _LeafRequest()).kind
@@ -145,8 +156,8 @@ def _from_target(value: Any, strict: bool) -> _LeafRequest:
 
 def _from_abstract(value: Any, strict: bool) -> _LeafRequest:
     """In the v1 API a leaf may be a type. Any array with a `sharding`, even None, is JAX's, and any other NumPy's."""
-    if isinstance(value, type):
-        return _LeafRequest(jax.Array if value is jax.ShapeDtypeStruct else value)
+    if isinstance(value, _OfType):
+        return _LeafRequest(jax.Array if value.kind is jax.ShapeDtypeStruct else value.kind)
     if isinstance(value, (*_SCALARS, str)) or not hasattr(value, "shape"):
         return _from_target(value, strict)
     if not hasattr(value, "sharding"):

@@ -1,10 +1,12 @@
 """The Keeper behind a manager, with the changes to the run that make our policy act as Orbax's options would."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ckptkeeper.errors import CheckpointError
 from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.keeper import Keeper
 from ckptkeeper.orbax import takeover
@@ -16,6 +18,8 @@ from ckptkeeper.run.step import Step
 from ckptkeeper.run.writer import Writer
 from ckptkeeper.triggers import lifetime
 from ckptkeeper.triggers.holding import Hold
+
+log = logging.getLogger("ckptkeeper")
 
 
 class ManagerKeeper(Keeper):
@@ -53,7 +57,10 @@ class ManagerKeeper(Keeper):
             return
         self.wait()
         if self._writer and not (self.preempted or self._saver.handle.failed or lifetime.is_failing()):
-            self._drop_unwanted_newest(self._writer)
+            try:
+                self._drop_unwanted_newest(self._writer)
+            except (CheckpointError, OSError) as error:  # every save has succeeded
+                log.warning("The newest step of %s stays, though it is not among the best: %s", self.directory, error)
 
     def is_due_holding(self, step: int, hold: Hold) -> tuple[bool, bool]:
         """Like `is_due`, for a program that knows nothing of signals. Also returns whether this is the last save."""

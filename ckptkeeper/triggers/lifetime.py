@@ -37,7 +37,7 @@ def close_previous(url: str) -> None:
 
 def is_failing() -> bool:
     """Whether an error, a Ctrl-C or an exit with a status other than 0 is on its way up, or has ended the program."""
-    error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    error = sys.exception() or (getattr(sys, "last_value", None) if is_exiting else None)
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import signal
+import sys
 import threading
 import time
 from collections import deque
@@ -130,7 +131,7 @@ class Preemption:
         self._listener.mark_handled()
         is_last = all(other._saved for other in self._others_in_loop(number))
         close()
-        if is_last:
+        if is_last and not isinstance(sys.exception(), Exception):  # the error of a failed save ends the job instead
             raise Preempted(number, self._saver.newest or 0)
 
     def leave_to_caller(self, step: int, number: int) -> None:

@@ -125,7 +125,8 @@ def test_the_free_functions_go_both_ways(tmp_path):
             ocp.save(tmp_path / "ours", state_at(3))
         with pytest.raises(ocp.errors.InvalidLayoutError):
             ocp.load(tmp_path / "missing")
-        assert_same(ocp.load(tmp_path / "ours", ocp.metadata(tmp_path / "ours")), state_at(2))
+        for target in (ocp.metadata(tmp_path / "ours"), {"w": jax.ShapeDtypeStruct, "n": np.ndarray, "step": int}):
+            assert_same(ocp.load(tmp_path / "ours", target), state_at(2))
     assert (tmp_path / "ours" / RECORD).exists()
     assert_same(ocp.load(tmp_path / "ours", state_at(0)), state_at(2))
     assert ocp.load(tmp_path / "half")["w"].dtype == np.float16
