@@ -95,7 +95,7 @@ def _plan(checkpoint: Checkpoint, name: str, call: Call, preflight: Preflight) -
     if isinstance(args, ocp.args.StandardRestore):
         requests = {node.path: _from_target(node.value, args.strict) for node in nodes}
     elif isinstance(args, AbstractTree):
-        nodes = [node._replace(value=_OfType(node.value)) if isinstance(node.value, type) else node for node in nodes]
+        nodes = [replace(node, value=_OfType(node.value)) if isinstance(node.value, type) else node for node in nodes]
         requests = {node.path: _from_abstract(node.value, args.strict) for node in nodes}
     else:
         given = tree.flatten(args.restore_args)[0]

@@ -149,3 +149,13 @@ def test_loading_the_latest_falls_back_from_a_damaged_step(run):
             assert all(checkpointer.save(step, state_at(step)) for step in (10, 20))
         flip_bit(run / "20" / "state" / "_METADATA", 99)
         assert_same(ocp.training.Checkpointer(run).load(), state_at(10))
+
+
+def test_a_keeper_that_continues_a_v1_run_keeps_its_item_name(run):
+    with ocp.training.Checkpointer(run) as checkpointer:
+        checkpointer.save(1, state_at(1))
+    for step in (2, 3):
+        with ck.Keeper(run) as keeper:
+            assert keeper.resume(state_at(0))[1] == step - 1
+            keeper.save(step, state_at(step))
+    assert_same(ocp.training.Checkpointer(run).load(), state_at(3))
