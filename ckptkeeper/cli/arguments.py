@@ -206,6 +206,7 @@ def _record(commands: Any) -> None:
         ["runs/pi0 5000 eval/loss=0.31", "runs/pi0/5000 success=0.8 episodes=50"],
     )
     parser.add_argument("path", metavar="PATH", help="a run, or one of its steps")
+    parser.usage = "ckptkeeper record PATH [STEP] NAME=VALUE ... [options]"
     parser.add_argument("words", metavar="[STEP] NAME=VALUE", nargs="+", help="a number, latest or best; the metrics")
 
 
@@ -218,6 +219,7 @@ def _copy(commands: Any) -> None:
         "there is skipped, so it can be run again. Nothing is deleted or overwritten.",
         ["runs/pi0 gs://lab/pi0", "runs/pi0 best latest /archive/pi0", "s3://lab/pi0/5000 runs/pi0"],
     )
+    parser.usage = "ckptkeeper copy SOURCE [STEP ...] DESTINATION [options]"
     parser.add_argument("path", metavar="SOURCE", help="a run, a step or a bare checkpoint")
     parser.add_argument(
         "words", metavar="[STEP] DESTINATION", nargs="+", help="only these steps; the run to copy into, new or not"

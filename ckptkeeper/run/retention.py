@@ -70,7 +70,7 @@ def decide(steps: Iterable[Step], policy: Keep | None, is_awaited: Callable[[Ste
     """Returns a verdict on every step. With no policy, all stay. `is_awaited` tells those that a watcher needs."""
     ordered = sorted(steps, key=lambda step: step.step)
     ours = [step for step in ordered if step.owned and step.damage is None]
-    wanted = _Wanted(ordered, ours, policy)
+    wanted = _Wanted(ordered, ours, policy, is_awaited)
     verdicts = {step.folder: wanted.verdict(step) for step in ordered}
 
     if policy and policy.max_bytes is not None:
@@ -94,7 +94,10 @@ def decide(steps: Iterable[Step], policy: Keep | None, is_awaited: Callable[[Ste
 class _Wanted:
     """What each rule of a policy, and each built-in protection, asks to keep."""
 
-    def __init__(self, steps: list[Step], ours: list[Step], policy: Keep | None) -> None:
+    def __init__(
+        self, steps: list[Step], ours: list[Step], policy: Keep | None, is_awaited: Callable[[Step], bool] | None
+    ) -> None:
+        self._is_awaited = is_awaited
         self.protected: _Reasons = {}
         self.recent: _Reasons = {}
         self.milestones: _Reasons = {}
@@ -147,6 +150,8 @@ class _Wanted:
             self._add_winners(self.best, rank(ours, rule)[: rule.n], f"best {rule.metric}")
             if ours and not any(rule.metric in step.metrics for step in ours):
                 self._awaited_metrics.append(rule.metric)
+                if self._is_awaited and self._is_awaited(ours[0]):  # a watcher is at its first score
+                    continue
                 seen = sorted({name for step in ours for name in step.metrics})
                 self.warnings.append(
                     f"No step has the metric {rule.metric!r}, so any may be the best, and they stay for now. "

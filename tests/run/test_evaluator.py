@@ -9,8 +9,9 @@ from cli_runs import items_at, stock_run
 from support import finish, save_steps, start_python, state_at
 
 import ckptkeeper as ck
-from ckptkeeper.run import watching
+from ckptkeeper.run import lease, watching
 from ckptkeeper.run.facade import Run
+from ckptkeeper.storage import open_store
 from ckptkeeper.storage.base import Space
 from ckptkeeper.storage.local import LocalStore
 
@@ -48,6 +49,15 @@ def test_a_trainer_acts_on_the_new_score_of_an_old_step(run, other_scores, monke
         for score in range(other_scores):
             Run(run).record(3, {"other": score})
         assert train(keeper, 4) == [2, 3, 4]
+
+
+def test_a_metric_that_a_watcher_may_still_record_is_not_missed_aloud(run, caplog):
+    with ck.Keeper(run, keep=ck.Keep(last=1, best=ck.Best("loss"))) as keeper:
+        with lease.hold(open_store(run), lease.Position(0).kind):
+            train(keeper, 1, 2)
+        assert "No step has the metric" not in caplog.text
+        train(keeper, 3)
+        assert "No step has the metric" in caplog.text
 
 
 def test_a_killed_watcher_spares_nothing_and_imported_no_jax(run):

@@ -105,7 +105,8 @@ class Copier:
                 outcomes |= zip(batch, map_parallel(copy, batch, self._threads(batch)), strict=True)
         copied = [file for file in files if outcomes[file]]
         self.written_bytes += sum(file.size for file in copied)
-        return len(copied), [file.key for file in files if outcomes[file] is None]
+        users_files = [file for file in copied if not file.key.startswith(f"{PRIVATE}/")]
+        return len(users_files), [file.key for file in files if outcomes[file] is None]
 
     def _begins_with_copy(self, file: File, size: int) -> bool:
         return size <= file.size and begin_alike(self._source, file.key, self._destination, file.key, size)
