@@ -52,7 +52,7 @@ def stored_header(size: int) -> bytes:
 def compress_block(data: np.ndarray, width: int, codec: Codec) -> bytes:
     """Returns a frame in fresh memory. `data` is bytes, of elements that are `width` wide."""
     block = BLOCK // width if codec == FAST else BLOCK  # for lz4, blosc counts it in elements
-    frame: bytes = _library().compress(data, codec.name, 1, codec.shuffle, block, width)
+    frame: bytes = library().compress(data, codec.name, 1, codec.shuffle, block, width)
     return frame
 
 
@@ -104,7 +104,7 @@ def decompress(frame: np.ndarray, size: int, out: np.ndarray) -> np.ndarray:
     if header.flags & _IS_STORED and len(frame) == FRAME_HEADER + size:
         return frame[FRAME_HEADER:]
     try:
-        _library().decompress(frame, out[:size])
+        library().decompress(frame, out[:size])
     except RuntimeError:
         raise ChunkFault("cannot be decompressed") from None
     return out[:size]
@@ -127,7 +127,7 @@ def _stored_blocks(part: np.ndarray, header: _Header) -> list[np.ndarray]:
 
 
 @functools.cache
-def _library() -> Any:
+def library() -> Any:
     """numcodecs is slow to import. Off the main thread, where we call it, it starts no threads of its own."""
     from numcodecs import blosc
 

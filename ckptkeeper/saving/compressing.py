@@ -81,7 +81,7 @@ class Speeds:
         self.storage = _RecentRatio()
         """Stored bytes for each second in which the storage was busy."""
         self.slowdown = _RecentRatio()
-        """How many times as long as its sample promised a chunk took, at low priority."""
+        """Seconds passed for each second on a core, at low priority."""
         self._lock = threading.Lock()
         self._writes, self._clock, self._changed_at = 0, 0.0, 0.0
 
@@ -133,7 +133,9 @@ class Compressor:
     def _compress(self, data: np.ndarray, width: int, haste: Haste, out: np.ndarray) -> int | None:
         if self._compression == "max":
             return blosc.compress(data, width, STRONG, out)
-        speeds, sample, began = self._speeds, _sample(data), time.perf_counter()
+        blosc.library()  # so that its import is not timed
+        speeds, sample = self._speeds, _sample(data)
+        began, began_on_core = time.perf_counter(), time.thread_time()
         trials = {codec: _try(codec, sample, width) for codec in (FAST, STRONG)}
         slowdown = speeds.slowdown.value if haste is Haste.BACKGROUND else None
         codec = choose_codec(
@@ -143,7 +145,7 @@ class Compressor:
             return None
         size = blosc.compress(data, width, codec, out)
         if haste is Haste.BACKGROUND:
-            speeds.slowdown.add(time.perf_counter() - began, trials[codec].seconds_per_byte * len(data), len(data))
+            speeds.slowdown.add(time.perf_counter() - began, time.thread_time() - began_on_core, len(data))
         return size
 
 
