@@ -1,13 +1,13 @@
 """Reading every byte of one step, and collecting what is wrong with it. Takes no lock, and writes nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Literal, NamedTuple
 
 from ckptkeeper.config.settings import Settings
 from ckptkeeper.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint
 from ckptkeeper.format import chunks, grid
-from ckptkeeper.format.contents import label
+from ckptkeeper.format.contents import chunk_name, label
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.memory.preflight import Preflight, reading_demand
 from ckptkeeper.restoring.progress import progress_bar
@@ -49,10 +49,15 @@ class _DamageFound(DamagedCheckpoint):
         self.size, self.problems = size, problems
 
 
-def check_step(place: Located, step: Step | None, title: str) -> Finding:
-    """Checks the step or item at `place`. `step` is its entry in the run's listing, if it has one."""
+def check_step(
+    place: Located, step: Step | None, title: str, settings: Settings | None = None, skip: Collection[str] = ()
+) -> Finding:
+    """Checks the step or item at `place`. `step` is its entry in the run's listing, if it has one.
+
+    `skip` has the paths in the step of chunk files that are known to be good.
+    """
     assert place.folder is not None
-    run, check = Run(place.store), partial(_check, place.item, title)
+    run, check = Run(place.store), partial(_check, place.item, title, settings or Settings(), skip)
     size, problems = 0, []
     verdict: Verdict
     try:
@@ -73,19 +78,21 @@ def check_step(place: Located, step: Step | None, title: str) -> Finding:
     return Finding(step.step if step else None, path, verdict, size, problems)
 
 
-def _check(item: str | None, title: str, checkpoint: Checkpoint) -> tuple[Verdict, int]:
+def _check(
+    item: str | None, title: str, settings: Settings, skip: Collection[str], checkpoint: Checkpoint
+) -> tuple[Verdict, int]:
     """Returns the verdict on an undamaged checkpoint, and the bytes that were read."""
-    reads = _reads(checkpoint, [name for name in checkpoint.items if item in (None, name)])
+    reads = _reads(checkpoint, [name for name in checkpoint.items if item in (None, name)], skip)
     size = sum(read.bytes for read in reads)
     demand = reading_demand(checkpoint, checkpoint.arrays(item))
-    projection = Preflight(checkpoint.store, Settings()).restore(checkpoint.path, demand)
+    projection = Preflight(checkpoint.store, settings).restore(checkpoint.path, demand)
     projection.check()
     if problems := _carry_out(reads, projection.threads, title):
         raise _DamageFound(size, problems)
     return "intact" if checkpoint.checksummed else "unchecksummed", size
 
 
-def _reads(checkpoint: Checkpoint, items: list[str]) -> list[_Read]:
+def _reads(checkpoint: Checkpoint, items: list[str], skip: Collection[str]) -> list[_Read]:
     buffer, reads = chunks.ThreadBuffer(), []
     for item in items:
         if checkpoint.items[item].kind == "json" and not checkpoint.checksummed:
@@ -93,7 +100,8 @@ def _reads(checkpoint: Checkpoint, items: list[str]) -> list[_Read]:
         for _, leaf in checkpoint.arrays(item):
             name, cells = label(item, leaf.path), list(grid.cells(grid.whole(leaf.shape), leaf.chunk_shape))
             read = partial(checkpoint.read_chunk, item, leaf, buffer=buffer, take=lambda *_: None)
-            reads += [_Read(name, leaf.nbytes // len(cells), partial(read, cell)) for cell in cells]
+            wanted = [cell for cell in cells if not skip or join(item, chunk_name(leaf, cell)) not in skip]
+            reads += [_Read(name, leaf.nbytes // len(cells), partial(read, cell)) for cell in wanted]
     reads += [_Read(None, size, partial(checkpoint.check_file, key)) for key, size in checkpoint.files(items)]
     return reads
 
