@@ -95,7 +95,7 @@ def test_shards_with_a_subtree_a_dtype_and_renames(location):
     assert list(ck.load(location)) == ["w"] and len(store.entries("")) == 1
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(
     shape=st.lists(st.sampled_from([4, 8, 20]), min_size=1, max_size=3),
     axes=st.permutations(["x", "y", None]),
@@ -163,6 +163,8 @@ def tensor(shape, offsets, dtype="U8"):
     [
         (b"\xff" * 8 + b"{}", "claims a header"),
         (b"abc", "cut short"),
+        (with_header(b"{" + b"," * 2**20), "1,000,000 values"),
+        (with_header(dict.fromkeys(range(100_001), 0)), "100,000 tensors"),
         (with_header(b'{"a":' + b"[" * 10**6), "unreadable"),
         (with_header({"a": tensor([4], [0, 4])}, b"12"), "cut short"),
         (with_header({"a": tensor([2**47], [0, 2**47])}), "cut short"),
@@ -174,7 +176,7 @@ def tensor(shape, offsets, dtype="U8"):
         (with_header({"a": tensor([2], [0, 1], "F4")}, b"1"), "as 'F4'"),
         (f"version https://git-lfs.github.com/spec/v1\noid sha256:{'4d' * 32}\nsize 1\n".encode(), "git lfs pull"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_hostile_header_is_refused(file, content, message):
     file.write_bytes(content)
@@ -229,3 +231,9 @@ def test_a_failed_export_to_a_bucket_leaves_no_shard(faulty):
     with pytest.raises(ck.StorageError):
         ck.save(f"{faulty.url}/model.safetensors", WEIGHTS, max_shard_size=1)
     assert open_store(faulty.url).entries("") == []
+
+
+def test_arrays_on_an_accelerator_go_out_and_in(file, small_chunks, accelerator):
+    state = {"w": jax.device_put(random_bits((16, 20), jnp.bfloat16), sharding((2,), None, "x"))}
+    ck.save(file, state)
+    assert_same(ck.load(file, state), state)

@@ -20,7 +20,12 @@ from ckptkeeper.threads import map_parallel
 from ckptkeeper.units import MiB, format_size
 
 HEADER_LIMIT = 32 * MiB
+MOST_TENSORS = 100_000
+"""In one file."""
+_MOST_VALUES = 1_000_000
 METADATA_KEY = "__metadata__"
+
+_OTHER_READER = "Read it with the safetensors package."
 
 CODES = {
     "bool": "BOOL",
@@ -81,6 +86,8 @@ def file_in(store: Store, folder: str, names: Sequence[str]) -> str:
 
 def encode_header(tensors: Sequence[Leaf], metadata: dict[str, str]) -> bytes:
     """Returns all that comes before the data, for tensors that follow one another in this order."""
+    if len(tensors) > MOST_TENSORS:
+        raise StateMismatch(f"A file may hold {MOST_TENSORS:,} tensors, and not {len(tensors):,}. Use smaller shards.")
     header: dict[str, Any] = {METADATA_KEY: metadata}
     end = 0
     for leaf in tensors:
@@ -96,11 +103,18 @@ def encode_index(homes: dict[str, str], size: int) -> bytes:
     return require_readable(msgspec.json.format(msgspec.json.encode(index)) + b"\n", HEADER_LIMIT, "The index")
 
 
+def _refuse_vast(data: bytes, path: str) -> None:
+    """Decoded, a value takes a hundred times the two bytes that it may have in the file."""
+    if data.count(b",") > _MOST_VALUES:
+        raise StateMismatch(f"{path} lists more than {_MOST_VALUES:,} values. {_OTHER_READER}")
+
+
 def _read_index(store: Store, key: str) -> dict[str, str]:
     """The key of each tensor's file."""
     data = read_required(store, key, HEADER_LIMIT + 1)
     if len(data) > HEADER_LIMIT:
         raise DamagedCheckpoint(f"{store.path(key)} is larger than the limit of {format_size(HEADER_LIMIT)}.")
+    _refuse_vast(data, store.path(key))
     files = decode_json(data, _Index, store.path(key)).weight_map
     if not files or not all(map(stays_inside, set(files.values()))):
         raise DamagedCheckpoint(f"{store.path(key)} names no file, or one outside its folder.")
@@ -124,15 +138,18 @@ def _parse_header(store: Store, key: str) -> tuple[dict[str, tuple[Leaf, raw.Spa
             f"{path} is cut short, or is not a safetensors file: it has {size} bytes, and claims a header of {length}. "
             f"The limit for a header is {format_size(HEADER_LIMIT)}."
         )
-    entries = decode_json(read_required(store, key, length, 8), dict[str, msgspec.Raw], path)
+    data = read_required(store, key, length, 8)
+    _refuse_vast(data, path)
+    entries = decode_json(data, dict[str, msgspec.Raw], path)
     metadata = decode_json(bytes(entries.pop(METADATA_KEY, b"null")), dict[str, str] | None, path)  # type: ignore[arg-type]
+    if len(entries) > MOST_TENSORS:
+        raise StateMismatch(f"{path} lists more than {MOST_TENSORS:,} tensors. {_OTHER_READER}")
     tensors = {name: decode_json(bytes(entry), _Tensor, path) for name, entry in entries.items()}
     found, end = {}, 0
     for name, tensor in sorted(tensors.items(), key=lambda entry: entry[1].data_offsets):
         if tensor.dtype not in _DTYPES:
             raise StateMismatch(
-                f"{path} holds {name[:200]!r} as {tensor.dtype[:40]!r}, which ckptkeeper does not read. "
-                "Read it with the safetensors package."
+                f"{path} holds {name[:200]!r} as {tensor.dtype[:40]!r}, which ckptkeeper does not read. {_OTHER_READER}"
             )
         if not raw.is_possible(tensor.shape):
             raise DamagedCheckpoint(f"{path} gives {name[:200]!r} an impossible shape.")
