@@ -11,6 +11,7 @@ from terminal import COMMAND, Terminal, cli, refusal, snapshot
 
 import ckptkeeper as ck
 from ckptkeeper.cli.copy.files import Copier
+from ckptkeeper.format.reading import OwnCheckpoint
 
 STEPS = [100, 200, 300, 400, 500]
 
@@ -44,6 +45,15 @@ def test_links_are_kept_also_to_steps_that_were_copied_before(run, tmp_path):
     cli("copy", run / "2", tmp_path / "copy/2")
     assert cli("copy", run, tmp_path / "copy", "--json").json["written_bytes"] < frozen.nbytes / 4
     assert largest_file(tmp_path / "copy/1").stat().st_nlink == largest_file(run / "1").stat().st_nlink == 3
+
+
+def test_a_linked_chunk_is_read_back_once(run, tmp_path, monkeypatch):
+    frozen = random_bits((2**20,), "uint32")
+    save_steps(run, [1, 2, 3], lambda step: {"frozen": frozen, "step": step}, link_unchanged=True)
+    read, read_chunk = [], OwnCheckpoint.read_chunk
+    monkeypatch.setattr(OwnCheckpoint, "read_chunk", lambda *a, **k: read.append(a[2].name) or read_chunk(*a, **k))
+    cli("copy", run, tmp_path / "copy")
+    assert (read.count("frozen"), read.count("step")) == (len(list(run.glob("1/default/frozen/c*"))), 3)
 
 
 def test_a_killed_copy_leaves_no_step_and_is_finished_by_the_next(run, tmp_path):

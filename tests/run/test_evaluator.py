@@ -23,6 +23,7 @@ def train(keeper, *steps, state=state_at):
     return keeper.steps()
 
 
+@pytest.mark.parametrize("location", ["local", "gs"], indirect=True)
 def test_a_lagging_evaluator_sees_every_step_and_the_best_stays(location):
     with ck.Keeper(location, keep=ck.Keep(last=1, best=ck.Best("eval/loss"))) as keeper:
         train(keeper, 1)

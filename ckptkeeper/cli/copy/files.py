@@ -29,6 +29,8 @@ class Copier:
         self._source, self._destination, self._settings = source, destination, settings
         self._copies: dict[tuple[int, int], str] = {}
         """By its identity, where each file with several links is in the destination."""
+        self._checked: set[tuple[int, int] | None] = set()
+        """The identities of those whose copies this process has read back."""
         self.written_bytes = 0
 
     def files_of(self, folder: str) -> list[File]:
@@ -62,20 +64,23 @@ class Copier:
         keys = {file.key: draft + file.key.removeprefix(folder) for file in files}
         threads = self._threads(files)
         with progress_bar(f"Copying {title}", sum(file.size for file in files), delay=0.2) as advance:
-            written = map_parallel(lambda file: self._copy(file, keys[file.key], advance), files, threads)
+            sizes = map_parallel(lambda file: self._copy(file, keys[file.key], advance), files, threads)
+        written = dict(zip(files, sizes, strict=True))
         self._destination.sync([*keys.values(), *self._mark_items(folder, draft, keys)])
         # The record has a checksum of its own, and an evaluator may have rewritten the source's by now.
         record = read_record(self._destination, draft)
         files = [file for file in files if file.key != join(folder, RECORD)]
         if record and record.contents_crc32c is not None:
-            self._check_checksums(folder, draft, title)
+            links = [file for file in files if not written[file] and file.identity in self._checked]
+            self._check_checksums(folder, draft, title, {file.key.removeprefix(f"{folder}/") for file in links})
+            self._checked.update(file.identity for file in files if file.links > 1)
             # What is left to compare is the step's metadata, and whatever someone has put beside its items.
             is_bare = join(folder, TREE_METADATA) in keys
             items = (f"{folder}/",) if is_bare else tuple(f"{folder}/{item}/" for item in record.items)
             files = [file for file in files if not file.key.startswith(items)]
         with progress_bar(f"Checking {title}", sum(file.size for file in files), delay=0.2) as advance:
             map_parallel(lambda file: advance(self._compare(file, keys[file.key])), files, threads)
-        self.written_bytes += sum(written)
+        self.written_bytes += sum(sizes)
 
     def copy_loose_files(self, files: list[File]) -> tuple[int, list[str]]:
         """Copies the files that are new, or that have grown. Returns how many, and the keys of those that differ."""
@@ -151,8 +156,8 @@ class Copier:
             self._destination.write(marker, b"")
         return markers
 
-    def _check_checksums(self, folder: str, draft: str, title: str) -> None:
-        finding = check_step(Located(self._destination, draft), None, f"Checking {title}")
+    def _check_checksums(self, folder: str, draft: str, title: str, skip: set[str]) -> None:
+        finding = check_step(Located(self._destination, draft), None, f"Checking {title}", self._settings, skip)
         if finding.verdict == "intact":
             return
         fault = finding.problems[0].fault.replace(f"{finding.path}/", "") if finding.problems else "It has gone."
