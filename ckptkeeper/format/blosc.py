@@ -131,9 +131,9 @@ def library() -> Any:
     """numcodecs is slow to import. Off the main thread, where we call it, it starts no threads of its own."""
     from numcodecs import blosc
 
-    # Its first call makes a multiprocessing lock, after which the program could no longer choose a start method.
+    # In 0.16 the first call makes a multiprocessing lock, after which the program could not choose a start method.
     is_chosen = multiprocessing.get_start_method(allow_none=True)
-    blosc.get_mutex()
+    blosc.compress(b"\0", FAST.name, 1)
     if not is_chosen:
         multiprocessing.set_start_method(None, force=True)
     return blosc
