@@ -47,7 +47,8 @@ def test_shards_of_prime_length_make_neither_tiny_nor_huge_chunks(run, small_chu
 
 
 def test_replicas_are_written_once(run):
-    save(run, {"w": jax.device_put(np.ones(2**19, np.float32), sharding((8,)))})
+    with ck.Keeper(run, compression="none") as keeper:
+        keeper.save(1, {"w": jax.device_put(np.ones(2**19, np.float32), sharding((8,)))})
     assert sum(path.stat().st_size for path in run.glob("1/default/w/c*")) == 2**21 + 4
 
 
