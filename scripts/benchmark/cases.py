@@ -43,7 +43,7 @@ CASES = {
     "lora": Case("pi0 LoRA", ("lora", 0.2), ("Keeper", "Keeper, links", "Orbax", *FLOORS)),
     "leaf": Case("one leaf", ("leaf", 2000), ("Keeper", "Keeper, 256 MiB", "Orbax", "raw, direct"), ("ck.load",)),
     "leaf-tenth": Case("one leaf, a tenth", ("leaf", 200), ("Keeper", "Keeper, 256 MiB", "Orbax")),
-    "noise": Case("noise", ("pi0", 0.04), (*CODECS, "Keeper, urgent", "Keeper, 256 MiB"), saves=2),
+    "noise": Case("noise", ("mlp", 1000), (*CODECS, "Keeper, urgent", "Keeper, 256 MiB"), saves=2),
     "float32": Case("distilgpt2, float32", ("real", "float32"), CODECS, saves=3),
     "bfloat16": Case("SmolLM2-135M, bfloat16", ("real", "bfloat16"), CODECS, saves=3),
     "adam": Case("distilgpt2 with Adam's moments", ("real", "adam"), CODECS, saves=2),
