@@ -30,7 +30,7 @@ def test_no_flipped_bit_makes_a_record_newer_or_different():
 def test_a_flipped_version_in_an_old_step_damages_only_that_step(run):
     save_steps(run, [1, 2])
     record = run / "1" / layout.RECORD
-    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 3'))
+    record.write_text(record.read_text().replace('"format_version": 2', '"format_version": 3'))
     with ck.Keeper(run) as keeper:
         assert keeper.resume(state_at(0))[1] == 2
         with pytest.raises(ck.DamagedCheckpoint, match="wrong checksum"):
