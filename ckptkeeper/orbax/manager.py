@@ -456,7 +456,7 @@ class CheckpointManager(ocp.CheckpointManager):
     def close(self) -> None:
         """Waits for the save in flight, and releases the run and the signal handlers. Raises if that save failed.
 
-        Unless an error or a signal is ending the run, the newest step goes if `best_fn` would not have kept it.
+        Unless an error or a signal is ending the run, the newest step goes if Orbax's options would not keep it.
         """
         try:
             self.wait_until_finished()

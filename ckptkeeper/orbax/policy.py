@@ -73,8 +73,13 @@ class Retention:
 
     @property
     def ranks(self) -> bool:
-        """Whether stock Orbax would keep steps by their metrics, and so might not keep the newest."""
-        return self.rotates and bool(self._scorers)
+        """Whether steps are kept by their metrics."""
+        return bool(self._scorers)
+
+    @property
+    def may_drop_newest(self) -> bool:
+        """Whether neither the options nor the overrides ask for the newest step."""
+        return self.rotates and "last" not in self._rules and not (self._override and self._override.last)
 
     def describe_save(self, step: int, metrics: Any) -> StepInfo:
         """The step that is about to be saved, with a copy of its metrics that JSON can hold."""

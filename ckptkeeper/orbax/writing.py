@@ -53,14 +53,14 @@ class ManagerKeeper(Keeper):
 
     def finish(self) -> None:
         """If the run is ending normally, drops the step that stayed only in case the run was interrupted."""
-        if self.closed or self._pid != os.getpid() or not self._saver.handle or not self._retention.ranks:
+        if self.closed or self._pid != os.getpid() or not self._saver.handle or not self._retention.may_drop_newest:
             return
         self.wait()
         if self._writer and not (self.preempted or self._saver.handle.failed or lifetime.is_failing()):
             try:
                 self._drop_unwanted_newest(self._writer)
             except (CheckpointError, OSError) as error:  # every save has succeeded
-                log.warning("The newest step of %s stays, though it is not among the best: %s", self.directory, error)
+                log.warning("The newest step of %s stays, though no rule wants it: %s", self.directory, error)
 
     def is_due_holding(self, step: int, hold: Hold) -> tuple[bool, bool]:
         """Like `is_due`, for a program that knows nothing of signals. Also returns whether this is the last save."""
@@ -130,8 +130,11 @@ class ManagerKeeper(Keeper):
     def _drop_unwanted_newest(self, writer: Writer) -> None:
         self._update_rule_pins([])
         verdicts = self._run.plan(self._run.listing(), self._run.policy()).verdicts
-        newest = [verdict.step for verdict in verdicts if verdict.reasons == ("newest",)]
+        newest = [verdict.step for verdict in verdicts if verdict.reasons in (("newest",), ("newest", "last 1"))]
+        # The steps that it gives way to. Without one, it stays.
         best = [v.step for v in verdicts if any(reason.startswith(f"best {SCORE}") for reason in v.reasons)]
+        if not self._retention.ranks:
+            best = [v.step for v in verdicts if v.action == "keep" and v.step not in newest][-1:]
         has_diverged = any("last before NaN" in verdict.reasons for verdict in verdicts)
         readers = pruning.Readers(self._store)
         if not newest or not best or has_diverged or readers.are_reading(newest[0]) or readers.are_awaiting(newest[0]):

@@ -59,6 +59,16 @@ def test_the_newest_step_stays_if_it_is_wanted_or_needed(run, why):
     assert 40 in step_folders(run)
 
 
+@pytest.mark.skipif(not hasattr(ocp.checkpoint_managers, "preservation_policy"), reason="older Orbax has no policies")
+@pytest.mark.parametrize(("interval", "steps"), [(20, [20]), (1000, [30])])
+def test_a_policy_without_the_latest_steps_leaves_what_orbax_would_but_never_nothing(run, interval, steps):
+    policy = ocp.checkpoint_managers.preservation_policy.EveryNSteps(interval)
+    with CheckpointManager(run, options=Options(preservation_policy=policy)) as manager:
+        for step in (10, 20, 30):
+            manager.save(step, args=ocp.args.JsonSave({}))
+    assert step_folders(run) == steps
+
+
 def test_a_manager_that_saved_nothing_drops_nothing(run):
     train(run)
     with train(run, {}) as manager:

@@ -132,6 +132,14 @@ def test_the_free_functions_go_both_ways(tmp_path):
     assert ocp.load(tmp_path / "half")["w"].dtype == np.float16
 
 
+def test_a_bare_array_is_saved_by_orbaxs_handler_even_after_a_stock_save_has_failed(tmp_path):
+    with pytest.raises(ValueError):
+        ocp.save(tmp_path / "empty", {})
+    with ckptkeeper.orbax.install():
+        ocp.save(tmp_path / "bare", jnp.arange(3))
+        assert_same(ocp.load(tmp_path / "bare"), jnp.arange(3))
+
+
 def test_a_step_is_overwritten_only_once_its_replacement_is_durable(run):
     with ckptkeeper.orbax.install(), ocp.training.Checkpointer(run) as checkpointer:
         for value in (1, 2):

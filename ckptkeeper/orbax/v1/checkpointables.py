@@ -45,6 +45,8 @@ class _Blocking(NamedTuple):
     handler: Any
 
     def save(self, folder: epath.Path, value: Any) -> None:
+        # Under the id of a stock save that failed, a handler would wait for ever for that save's folder.
+        stock.OperationIdGenerator.next_operation_id()
         stock.run_sync(_in_both_stages(self.handler.save(_Folder(folder), value)))
 
     def restore(self, folder: epath.Path, abstract: Any) -> Any:

@@ -4,6 +4,7 @@ If a later Orbax moves one, importing this fails, and `install` leaves the v1 AP
 """
 
 from orbax.checkpoint._src.asyncio_utils import run_sync
+from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
 from orbax.checkpoint.experimental.v1._src.context.context import get_context
 from orbax.checkpoint.experimental.v1._src.handlers.registration import (
     NoEntryError,
@@ -24,6 +25,7 @@ from orbax.checkpoint.experimental.v1._src.saving.validation import validate_sav
 __all__ = [
     "AUTO_CHECKPOINTABLE_KEY",
     "NoEntryError",
+    "OperationIdGenerator",
     "checkpointables_metadata",
     "get_context",
     "load",
