@@ -33,7 +33,7 @@ WATCHED_IMPORTS = """
     import ckptkeeper
     assert dict(os.environ) == environment and "jax" not in sys.modules
     import orbax.checkpoint
-    left_out = ["ckptkeeper.__main__"] + ([] if hasattr(orbax.checkpoint, "v1") else ["ckptkeeper.orbax.v1"])
+    left_out = ["ckptkeeper.__main__"] + ([] if hasattr(orbax.checkpoint.v1, "save") else ["ckptkeeper.orbax.v1"])
     for found in pkgutil.walk_packages(ckptkeeper.__path__, "ckptkeeper."):
         if found.name not in left_out:
             importlib.import_module(found.name)

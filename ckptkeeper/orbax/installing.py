@@ -100,7 +100,7 @@ class Installation:
         for name in _V0_CLASSES:
             self._wrap_class(getattr(ocp, name), name, functools.partial(_v0_stand_in, name))
         v1 = getattr(ocp, "v1", None)
-        if v1 is not None:
+        if v1 is not None and hasattr(v1, "training"):
             stand_in = functools.partial(_v1_stand_in, "Checkpointer")
             self._wrap_class(v1.training.Checkpointer, "v1.training.Checkpointer", stand_in)
             for name in _V1_FUNCTIONS.keys() & vars(v1).keys():

@@ -17,7 +17,7 @@ TRAINER = """
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(run + "-export", {"half": host_job.state_at(1)["half"]})
         state, total = {"half": host_job.state_at(7)["half"]}, jax.jit(lambda x: x.sum())
-        if hasattr(ocp, "v1"):
+        if hasattr(ocp.v1, "save"):
             policy = ocp.v1.training.save_decision_policies.FixedIntervalPolicy(10**6)
             manager = ocp.v1.training.Checkpointer(run, save_decision_policy=policy)
             save = lambda step: manager.save_async(step, state)

@@ -103,7 +103,7 @@ def test_braxs_calls(tmp_path, installed):
 
 
 def test_the_standard_checkpointer_goes_both_ways(tmp_path):
-    make_key = jax.random.key if hasattr(ocp, "v1") else jax.random.PRNGKey  # older Orbax refuses a typed target
+    make_key = jax.random.key if hasattr(ocp.v1, "save") else jax.random.PRNGKey  # the older refuses a typed target
     state = {"layers": {0: jnp.ones(3, jnp.bfloat16)}, "key": make_key(1), "step": 4}
     kinds = {"ours": ckptkeeper.orbax.StandardCheckpointer, "stock": ocp.StandardCheckpointer}
     for writer, reader in (("ours", "stock"), ("stock", "ours"), ("ours", "ours")):
