@@ -109,7 +109,7 @@ def test_one_unreadable_run_does_not_hide_the_others(tmp_path):
 
 def test_linked_arrays_count_once(run):
     frozen = np.arange(2**19, dtype=np.float32)
-    with ck.Keeper(run, link_unchanged=True) as keeper:
+    with ck.Keeper(run, link_unchanged=True, compression="none") as keeper:
         for step in (1, 2, 3):
             keeper.save(step, {"frozen": frozen, "step": step})
     assert frozen.nbytes < cli("inspect", run, "--json").json["total_bytes"] < 1.1 * frozen.nbytes

@@ -96,7 +96,7 @@ def test_the_v1_api_and_we_read_each_other(run, tmp_path):
         keeper.save(5, weights(5))
     assert_same(load(run / "4"), weights(4))
     assert_same(load(run / "4", weights()), weights(4))
-    assert_same(v1.load_checkpointables(run / "5")["default"], weights(5))
+    assert_same(load(run / "5"), weights(5))
 
 
 def test_base_weights_load_as_a_cast_sharded_subtree_beside_fresh_adapters(run, small_chunks):

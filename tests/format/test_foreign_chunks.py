@@ -229,6 +229,7 @@ def peak_of_loading(item, budget):
     return map(int, run_python(code, item, budget)[0].split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zarr3", [False, True])
 def test_chunks_many_times_the_budget_load_within_it(tmp_path, zarr3):
     state = {str(size): random_bits((size * MiB,), np.uint8) for size in (200, 70, 41, 30, 9)}

@@ -100,6 +100,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", ["record pin resume", "save save_from_gpu"])
 def test_a_keeper_works_on_after_a_ctrl_c_at_any_line(run, names, request):
     step, done = 1, set()

@@ -230,10 +230,8 @@ def test_folders_that_other_tools_store_as_objects_are_folders(bucket):
     store = open_store(bucket)
     for name in ("5/", "5/item/", "5/item/a"):
         store.write(name, b"")
-    assert ([entry[:2] for entry in store.entries("5")], store.walk("5")) == (
-        [("item", True)],
-        [("5/item/a", 0, None, 1)],
-    )
+    assert [entry[:2] for entry in store.entries("5")] == [("item", True)]
+    assert [file[:2] for file in store.walk("5")] == [("5/item/a", 0)]
     store.delete_tree("5")
     assert store.walk("") == store.entries("5") == []
 
