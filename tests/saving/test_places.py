@@ -170,7 +170,8 @@ def test_single_launches_compile_once_for_a_shape_and_not_for_each_offset(run, a
     before = devices.copy_region._cache_size()
     with ck.Keeper(run) as keeper:
         keeper.save(1, {name: jnp.ones((64, 32)) for name in "abc"})
-    assert devices.copy_region._cache_size() - before == 1
+    # Without pinned memory, asking whether the device is idle makes a small copy too.
+    assert devices.copy_region._cache_size() - before in (1, 2)
 
 
 @pytest.mark.gpu
