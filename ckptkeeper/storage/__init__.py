@@ -7,7 +7,7 @@ import re
 from ckptkeeper.errors import StorageError
 from ckptkeeper.storage.base import MARKER, Entry, File, Space, join, useful_threads
 from ckptkeeper.storage.commits import Store
-from ckptkeeper.storage.local import LocalStore
+from ckptkeeper.storage.mounted import open_folder
 
 __all__ = ["MARKER", "Entry", "File", "Location", "Space", "Store", "join", "open_store", "useful_threads"]
 
@@ -30,7 +30,7 @@ def open_store(location: Location) -> Store:
         return _open_bucket(text, (url["scheme"] or url["short"]).lower(), url["rest"] or url["tail"] or "")
     if "://" in text or re.search(r"/(s3|gs):/", text):
         raise ValueError(f"{text!r} has a URL inside a local path. Give the URL alone, without making it absolute.")
-    return LocalStore(text)
+    return open_folder(text)
 
 
 def _open_bucket(text: str, scheme: str, path: str) -> Store:

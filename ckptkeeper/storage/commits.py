@@ -11,7 +11,6 @@ import errno
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 from ckptkeeper.errors import InsufficientDisk, StorageError
@@ -84,10 +83,6 @@ class Commits(ABC, Generic[S]):
 
 
 class Filesystem(FileOperations, Protocol):
-    @property
-    def renames_atomically(self) -> bool:
-        """False on a mounted bucket, which renames a folder one file at a time."""
-
     def rename(self, folder: str, destination: str) -> None:
         """Renames a folder durably."""
 
@@ -124,18 +119,7 @@ class ByRename(Commits[Filesystem]):
         self._store.write(join(folder, MARKER), b"")
 
     def move(self, folder: str, destination: str, shadow: str) -> None:
-        store = self._store
-        if store.renames_atomically:
-            store.rename(folder, destination)
-            return
-        # An interrupted rename would leave a part under each name. So copy it all, marker last, and then delete.
-        marker = join(folder, MARKER)
-        for file in sorted(store.walk(folder), key=lambda file: file.key == marker):
-            copy = destination + file.key.removeprefix(folder)
-            store.upload(copy, Path(store.path(file.key)))
-            store.sync([copy])
-        self.withdraw(folder, shadow)
-        store.delete_tree(shadow)
+        self._store.rename(folder, destination)
 
     def discard(self, remnants: Sequence[str], shadows: Sequence[str], new_shadow: str, *, is_save: bool) -> None:
         if remnants:  # a mounted bucket's rename was interrupted, so the claim has already gone

@@ -12,11 +12,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
-import psutil
 import tenacity
 
 from ckptkeeper.errors import InsufficientDisk, StorageError
-from ckptkeeper.storage import uncached
+from ckptkeeper.storage import mount_table, uncached
 from ckptkeeper.storage.base import Entry, File, Space, join
 from ckptkeeper.storage.commits import ByRename
 from ckptkeeper.threads import CORES, map_parallel
@@ -26,7 +25,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _SYNC_THREADS = 16  # concurrent syncs share one journal commit
 _FIRST_PAUSE_SECONDS = 0.1
-_BUCKET_MOUNTS = {"fuse.gcsfuse", "fuse.s3fs", "fuse.rclone", "fuse.goofys", "fuse.geesefs"}
 _PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET, errno.ENOMEM}
 """Failures that are transient, and so are retried."""
 
@@ -93,10 +91,6 @@ class LocalStore:
     def commits(self) -> ByRename:
         return ByRename(self)
 
-    @property
-    def renames_atomically(self) -> bool:
-        return self._filesystem not in _BUCKET_MOUNTS
-
     def split(self) -> tuple["LocalStore", str]:
         parent, name = os.path.split(self.url)
         return LocalStore(parent), name
@@ -122,8 +116,7 @@ class LocalStore:
     @functools.cached_property
     def _filesystem(self) -> str:
         """The type of the filesystem that holds the root, such as "ext4"."""
-        kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
-        return next((kinds[str(up)] for up in (self.url, *Path(self.url).parents) if str(up) in kinds), "")
+        return mount_table.filesystem_type(self.url)
 
     @_retried
     def entries(self, folder: str) -> list[Entry]:
@@ -384,4 +377,4 @@ class LocalStore:
         root = os.stat(self.url)
         is_public = root.st_mode & stat.S_ISVTX and root.st_mode & stat.S_IWOTH
         is_shared = root.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not is_public
-        return root if is_shared and self._filesystem not in _BUCKET_MOUNTS else None
+        return root if is_shared else None

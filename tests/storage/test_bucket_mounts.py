@@ -10,8 +10,7 @@ from support import assert_same, files_below, save_steps, state_at
 import ckptkeeper as ck
 from ckptkeeper.run import layout
 from ckptkeeper.run.run import Run
-from ckptkeeper.storage import open_store
-from ckptkeeper.storage.local import LocalStore
+from ckptkeeper.storage import mount_table, open_store
 
 
 @pytest.fixture(params=["sorted, each moved", "reversed, all copied first"])
@@ -41,7 +40,7 @@ def interruptions(request, run, monkeypatch):
         monkeypatch.setattr(os, "rename", rename)
         return copies
 
-    monkeypatch.setattr(LocalStore, "_filesystem", "fuse.gcsfuse")
+    monkeypatch.setattr(mount_table, "filesystem_type", lambda path: "fuse.gcsfuse")
     monkeypatch.setattr(os, "fsync", lambda _: None)
     return start
 
