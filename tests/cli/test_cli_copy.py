@@ -1,6 +1,7 @@
 """`copy`, `rm`, `rewind` and `record`."""
 
 import os
+import shutil
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -108,8 +109,29 @@ def test_nothing_at_the_destination_is_overwritten(run, tmp_path):
     (tmp_path / "new").mkdir()
     (tmp_path / "new/config.json").write_text("theirs")
     (run / "config.json").write_text("ours, and longer")
-    assert "keeps them: config.json" in cli("copy", run, tmp_path / "new").words
+    assert "keeps them: config.json" in cli("copy", run, tmp_path / "new", status=1).words
     assert (tmp_path / "new/config.json").read_text() == "theirs"
+    assert "folder of runs" in refusal("copy", run, tmp_path)
+
+
+def test_a_thinned_step_is_not_taken_for_the_whole_one(run, tmp_path):
+    cli("copy", own_run(run), tmp_path / "backup")
+    cli("prune", run, "--keep-last", 1, "--keep-every", 100, "--keep-archive-items", "params", "--yes")
+    assert results(run, 100, tmp_path / "backup") == {100: "present"}
+    assert results(tmp_path / "backup", 100, run, status=1) == {100: "failed"}
+    cli("rm", run / "100", "--yes")
+    assert results(tmp_path / "backup", 100, run) == {100: "copied"}
+
+
+def test_two_versions_of_a_checkpoint_beside_the_steps_are_not_mixed(run, tmp_path):
+    save_steps(run, [1])
+    ck.save(run / "best", {"a": np.zeros(3), "b": np.zeros(3)})
+    shutil.copytree(run / "best/a", tmp_path / "copy/best/a")  # as a killed copy leaves it
+    ck.save(run / "best", {"a": np.ones(3), "b": np.ones(3)}, overwrite=True)
+    with ck.Keeper(run / "ema"):
+        assert "best/_METADATA" in cli("copy", run, tmp_path / "copy", "--json", status=1).json["differing_files"]
+    assert not (tmp_path / "copy/best/_METADATA").exists()
+    assert not list(tmp_path.glob("copy/ema/.ckptkeeper/locks/*"))
 
 
 def test_stock_orbaxs_runs_and_bare_checkpoints_are_copied(run, tmp_path):

@@ -2,21 +2,23 @@
 
 import sys
 from argparse import Namespace
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from ckptkeeper.cli import output
 from ckptkeeper.cli.copy.files import Copier
 from ckptkeeper.cli.copy.runs import Outcome, copy_steps, loose_files, open_destination
-from ckptkeeper.cli.finding import find_steps, resolve, step_at
+from ckptkeeper.cli.finding import find_steps, is_single_run, resolve, step_at
 from ckptkeeper.cli.options import as_flag
 from ckptkeeper.cli.output import count
 from ckptkeeper.cli.status import Status, report_error
 from ckptkeeper.config.settings import Settings
+from ckptkeeper.errors import StorageError
+from ckptkeeper.run.layout import MANIFEST
 from ckptkeeper.run.opening import Located, locate
 from ckptkeeper.run.run import Run
 from ckptkeeper.saving.destination import Destination
-from ckptkeeper.storage import Store, open_store
+from ckptkeeper.storage import Store, join, open_store
 from ckptkeeper.storage.transfer import begin_alike
 from ckptkeeper.units import format_size
 
@@ -33,6 +35,7 @@ class _Done:
     destination: str
     outcomes: list[Outcome] = field(default_factory=list)
     other_files: int = 0
+    differing_files: list[str] = field(default_factory=list)
     written_bytes: int = 0
     warnings: list[str] = field(default_factory=list)
 
@@ -55,7 +58,7 @@ def main(arguments: Namespace) -> Status:
         done = _copy_bare(place, destination, settings)
     else:
         done = _copy_run(place, names, destination, settings, quiet=arguments.json)
-    status = max((Status.NO if one.error else Status.OK for one in done.outcomes), default=Status.OK)
+    status = Status.NO if done.differing_files or any(one.error for one in done.outcomes) else Status.OK
     if arguments.json:
         steps = [{"step": x.step, "result": x.result, "error": x.error and str(x.error)} for x in done.outcomes]
         figures = {name: value for name, value in vars(done).items() if name != "outcomes"}
@@ -76,6 +79,15 @@ def _refuse_file(store: Store, key: str) -> None:
         raise ValueError(f"{store.path(key)} is a single file. Copy its folder, or use `ckptkeeper export`.")
 
 
+def _refuse_folder_of_runs(store: Store, name: str) -> None:
+    """`cp` would make a subfolder there. Steps among the runs would instead make all of it one run."""
+    folders = [] if is_single_run(store) else [entry.name for entry in store.entries("") if entry.is_folder]
+    for folder in folders:
+        with suppress(StorageError):  # someone else's folder
+            if store.exists(join(folder, MANIFEST)):
+                raise ValueError(f"{store.url} is a folder of runs. Name the copy, as in {store.path(name)}")
+
+
 def _copy_run(place: Located, names: list[str], store: Store, settings: Settings, *, quiet: bool) -> _Done:
     source, named = find_steps(place, names)
     for step in named:
@@ -87,6 +99,7 @@ def _copy_run(place: Located, names: list[str], store: Store, settings: Settings
         raise ValueError(f"{store.url} is the source. Give another destination.")
     if locate(store).folder is not None:
         raise ValueError(f"{store.url} is a checkpoint. Give the run to copy into, or a new folder.")
+    _refuse_folder_of_runs(store, source.store.split()[1])
     listing = source.listing(fresh=False)
     copier, done = Copier(source.store, store, settings), _Done(store.url)
     destination = Run(store, named[0].folder if named else None, finds_links=False)
@@ -101,10 +114,10 @@ def _copy_run(place: Located, names: list[str], store: Store, settings: Settings
         destination.reindex()
         if not named:
             files, links = loose_files(source, listing)
-            done.other_files, differing = copier.copy_loose_files(files)
+            done.other_files, done.differing_files = copier.copy_loose_files(files)
             left_out = {
                 "Symbolic links are not copied": links,
-                "The destination has other files of these names, and keeps them": differing,
+                "The destination has other files of these names, and keeps them": done.differing_files,
                 "Steps that are set aside are not copied": [str(aside.step) for aside in source.aside()],
             }
             done.warnings += [f"{text}: {output.some(found)}" for text, found in left_out.items() if found]

@@ -1,7 +1,7 @@
 """Copying the files of a checkpoint, or those beside a run's steps, and checking the copies."""
 
-import os
 from collections.abc import Iterable
+from pathlib import PurePosixPath
 
 from ckptkeeper.cli.checking import check_step
 from ckptkeeper.config.settings import Settings
@@ -100,13 +100,18 @@ class Copier:
         # A checkpoint among them must not look like one until its other files are there.
         stages: dict[int, list[File]] = {}
         for file in files:
-            name = os.path.basename(file.key)
+            name = PurePosixPath(file.key).name
             stage = _SIGNS_OF_A_CHECKPOINT.index(name) if name in _SIGNS_OF_A_CHECKPOINT else -1
             stages.setdefault(stage, []).append(file)
         self.require_room(file._replace(identity=None) for file in files if sizes.get(file.key) != file.size)
         outcomes: dict[File, bool | None] = {}
         with progress_bar("Copying other files", sum(file.size for file in files), delay=0.2) as advance:
             for _, batch in sorted(stages.items()):
+                # Nor ever, if some of them are another checkpoint's.
+                differing = [PurePosixPath(file.key) for file in outcomes if outcomes[file] is None]
+                mixed = {folder for path in differing for folder in path.parents}
+                outcomes |= {file: None for file in batch if PurePosixPath(file.key).parent in mixed}
+                batch = [file for file in batch if file not in outcomes]
                 outcomes |= zip(batch, map_parallel(copy, batch, self._threads(batch)), strict=True)
         copied = [file for file in files if outcomes[file]]
         self.written_bytes += sum(file.size for file in copied)

@@ -85,8 +85,13 @@ def loose_files(source: Run, listing: Listing) -> tuple[list[File], list[str]]:
             files += [File(name, store.size(name))] if store.exists(name) else []
         elif not (layout.STEP_NAME.fullmatch(name) and layout.series_of(name) in series and _is_new_step(source, name)):
             files += store.walk(name)
-    files = [file for file in files if not (file.key.startswith(PRIVATE) and file.key.endswith(".draft"))]
+    files = [file for file in files if not _is_transient(file.key)]
     return [file for file in files if not file.is_link], links + [file.key for file in files if file.is_link]
+
+
+def _is_transient(key: str) -> bool:
+    """A run inside this one has locks and unfinished steps too."""
+    return TEMPORARY in key or f"/{layout.LOCKS}/" in key or (key.startswith(PRIVATE) and key.endswith(".draft"))
 
 
 def _is_new_step(source: Run, folder: str) -> bool:
@@ -124,6 +129,12 @@ def _update(source: Run, destination: Run, step: Step, there: Step) -> None:
         raise DamagedCheckpoint(f"{fault} To replace the step, run `ckptkeeper rm {path}`, and copy again.")
     if not _is_same(step, there):
         raise StepExists(f"{path} is another step {step.step}, and is left as it is. Remove it, or copy elsewhere.")
+    lacking = sorted(step.items.keys() - there.items.keys()) if there.thinned else []
+    if lacking:
+        raise StepExists(
+            f"{path} is thinned, and lacks {', '.join(lacking)}. To replace it, run `ckptkeeper rm {path}`, and copy "
+            "again."
+        )
     if step.pinned and not there.pinned:
         destination.pin(step.step, source.pin_note(step))
     if there.owned and step.metrics.items() - there.metrics.items():
