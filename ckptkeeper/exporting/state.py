@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from ckptkeeper.config.settings import Settings
 from ckptkeeper.exporting.export import Export
 from ckptkeeper.format import chunks, grid
 from ckptkeeper.format.contents import Leaf
@@ -72,8 +73,9 @@ def save(
 
 
 def _save_folder(path: Location, state: Any, overwrite: bool, host_budget: Size) -> None:
+    settings = Settings.parse({"host_budget": host_budget})
     with progress_bar("Saving", FlatState(state).nbytes // jax.process_count()) as advance:
-        start_save(path, state, overwrite=overwrite, host_budget=host_budget, background=False, progress=advance).wait()
+        start_save(path, state, settings, overwrite=overwrite, background=False, progress=advance).wait()
 
 
 def _export(export: Export, state: Any, host_budget: Size) -> None:

@@ -38,12 +38,7 @@ def save_path(
         raise CannotHonour("ckptkeeper never overwrites a folder that holds other files than a checkpoint.")
     with like_orbax():
         return start_save(
-            path,
-            state,
-            overwrite=overwrite,
-            host_budget=settings.host_budget,
-            custom_metadata=custom_metadata,
-            background=background,
+            path, state, settings, overwrite=overwrite, custom_metadata=custom_metadata, background=background
         )
 
 

@@ -1,13 +1,16 @@
 """The folder of a checkpoint that has no run round it: claiming it, and putting the finished checkpoint there."""
 
 import logging
+import re
+from contextlib import suppress
 
-from ckptkeeper.errors import CheckpointError, StepExists
+from ckptkeeper.errors import CheckpointError, DamagedCheckpoint, StepExists
 from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
 from ckptkeeper.run import layout
 from ckptkeeper.run.documents import read_record
 from ckptkeeper.run.writer import Draft
-from ckptkeeper.storage import Store
+from ckptkeeper.storage import MARKER, Store, join
+from ckptkeeper.storage.exchange import exchange
 
 log = logging.getLogger("ckptkeeper")
 
@@ -21,11 +24,14 @@ class Destination:
         if not self.name or layout.TEMPORARY in self.name:
             raise ValueError(f"{self.url} cannot be a checkpoint's folder. Give a folder below it, or another name.")
         self._replacement = f"{self.name}{layout.TEMPORARY}-new"
+        self._replaced = f"{self.name}.replaced-"
+        """With the start of the new checkpoint's token, the old one's name while they change places."""
 
     def begin(self, overwrite: bool) -> Draft:
         """Clears what a killed save left, and returns where to write."""
         self._discard_unfinished(self.name)
-        self._discard_replacement()
+        self._discard(self._replacement)
+        self._discard_replaced()
         folder = self._replacement if self._is_taken(overwrite) else self.name
         token = layout.new_token()
         return Draft(0, folder, token, self.store.commits.begin(folder, layout.shadow(folder, token)))
@@ -34,8 +40,12 @@ class Destination:
         if self.store.commits.is_blocked(draft.folder):
             raise StepExists(f"Something else wrote into {self.url} during the save, and is left as it is.")
         self.store.commits.publish(draft.folder, draft.shadow)
-        if draft.folder != self.name:
-            self._replace(f"{self.name}.replaced-{draft.token[:8]}")
+        if draft.folder == self.name:
+            return
+        if exchange(self.store, self.name, self._replacement):
+            self._discard(self._replacement)
+        else:
+            self._replace(self._replaced + draft.token[:8])
 
     def abort(self, draft: Draft) -> None:
         try:
@@ -43,7 +53,7 @@ class Destination:
                 self._discard_unfinished(draft.folder)
             record = read_record(self.store, self._replacement)
             if record and record.token == draft.token:
-                self._discard_replacement()
+                self._discard(self._replacement)
         except (CheckpointError, OSError) as error:
             log.warning("The unfinished save to %s could not be removed: %s", self.url, error)
 
@@ -75,6 +85,8 @@ class Destination:
     def _replace(self, old: str) -> None:
         """A kill in here leaves the old checkpoint whole, under its own name or as `old`."""
         store, commits = self.store, self.store.commits
+        if self._is_uncommitted(self.name):  # it was uploaded from a disk, and `old` must not look half copied
+            store.write(join(self.name, MARKER), b"")
         commits.move(self.name, old, self._new_shadow(self.name))
         try:
             guard = self._new_shadow(self.name)
@@ -87,13 +99,24 @@ class Destination:
                 commits.move(old, self.name, self._new_shadow(old))
             raise
         store.delete_tree(guard)
-        for folder in commits.withdraw(old, self._new_shadow(self._replacement)):
-            store.delete_tree(folder)
+        self._discard(old)
 
-    def _discard_replacement(self) -> None:
-        self._discard_unfinished(self._replacement)
-        if self.store.entries(self._replacement):
-            self.store.delete_tree(self._replacement)
+    def _discard_replaced(self) -> None:
+        """Deletes an old checkpoint only if the very one that replaced it is in place. Otherwise it may be the best."""
+        store = self.store
+        names = (layout.final_name(entry.name) for entry in store.entries(""))
+        for old in {name for name in names if re.fullmatch(rf"{re.escape(self._replaced)}[0-9]{{8}}", name)}:
+            with suppress(DamagedCheckpoint):
+                record = read_record(store, self.name)
+                if self._is_uncommitted(old) or (record and old == self._replaced + record.token[:8]):
+                    self._discard(old)
+
+    def _discard(self, folder: str) -> None:
+        """Withdraws a folder first, so that no other process can put half of it in the checkpoint's place."""
+        self._discard_unfinished(folder)
+        if self.store.entries(folder):
+            for left in self.store.commits.withdraw(folder, self._new_shadow(folder)):
+                self.store.delete_tree(left)
 
     def _discard_unfinished(self, folder: str) -> None:
         """Deletes the shadows of `folder`, and in a bucket the uncommitted files that they stand for."""
@@ -101,8 +124,11 @@ class Destination:
         found = (layout.SHADOW_NAME.fullmatch(entry.name) for entry in store.entries(""))
         shadows = [match[0] for match in found if match and match["folder"] == folder]
         if shadows:
-            is_remnant = store.commits.missing_file([entry.name for entry in store.entries(folder)])
-            store.commits.discard([folder] if is_remnant else [], shadows, self._new_shadow(folder), is_save=False)
+            remnants = [folder] if self._is_uncommitted(folder) else []
+            store.commits.discard(remnants, shadows, self._new_shadow(folder), is_save=False)
+
+    def _is_uncommitted(self, folder: str) -> bool:
+        return bool(self.store.commits.missing_file([entry.name for entry in self.store.entries(folder)]))
 
     def _new_shadow(self, folder: str) -> str:
         return layout.shadow(folder, layout.new_token())

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 import time
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -32,17 +34,19 @@ from ckptkeeper.saving.placement import Room
 from ckptkeeper.saving.plan import Budget
 from ckptkeeper.storage import MARKER, Location, Store, join, open_store, useful_threads
 from ckptkeeper.threads import map_parallel
-from ckptkeeper.units import Size
 
 log = logging.getLogger("ckptkeeper")
+
+_started: WeakValueDictionary[str, "PendingSave"] = WeakValueDictionary()
+os.register_at_fork(after_in_child=_started.clear)
 
 
 def start_save(
     path: Location,
     state: Any,
+    settings: Settings,
     *,
     overwrite: bool = False,
-    host_budget: Size = "auto",
     custom_metadata: Mapping[str, Any] | None = None,
     background: bool = True,
     progress: Callable[[int], object] | None = None,
@@ -55,9 +59,13 @@ def start_save(
         background: Whether to spend the budget on copies, so as to return early.
         progress: Is told how many bytes of the state each written file holds.
     """
-    settings = Settings.parse({"host_budget": host_budget})
-    pending = PendingSave(Destination(open_store(path)), settings, custom_metadata or {}, not isinstance(state, Items))
+    destination = Destination(open_store(path))
+    earlier = _started.get(destination.url)
+    if earlier:  # or this save would clear its files, as if it had been killed
+        earlier.join()
+    pending = PendingSave(destination, settings, custom_metadata or {}, not isinstance(state, Items))
     pending.start(Items(default=state) if isinstance(state, Tree) else state, overwrite, background, progress)
+    _started[destination.url] = pending
     return pending
 
 
@@ -76,9 +84,12 @@ class PendingSave:
     def done(self) -> bool:
         return self._is_done
 
+    def join(self) -> None:
+        self._job.join()
+
     def wait(self) -> None:
         """Returns once the checkpoint is durable, or raises what went wrong."""
-        self._job.join()
+        self.join()
         if self._error:
             raise self._error
 

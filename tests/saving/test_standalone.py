@@ -1,5 +1,6 @@
 """`ck.save`: one checkpoint with no run round it."""
 
+import shutil
 import socket
 import threading
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from crashing import Disk
 from support import (
     assert_same,
     files_below,
@@ -24,6 +26,7 @@ from support import (
 import ckptkeeper as ck
 from ckptkeeper.arrays.items import Tree
 from ckptkeeper.cli import main
+from ckptkeeper.config.settings import Settings
 from ckptkeeper.saving.destination import Destination
 from ckptkeeper.saving.standalone import start_save
 from ckptkeeper.storage import open_store
@@ -85,8 +88,47 @@ def test_runs_steps_and_other_files_are_never_overwritten(run, tmp_path):
     assert (ck.load(run)["step"], ck.load(run / "ema_1")["step"]) == (1, 3)
 
 
+@pytest.fixture
+def like_nfs(monkeypatch):
+    monkeypatch.setattr("ckptkeeper.saving.destination.exchange", lambda *arguments: False)
+
+
+def test_a_kill_at_any_point_of_overwriting_leaves_a_whole_checkpoint_at_the_path(run, tmp_path):
+    ck.save(run / "best", state_at(1))
+    with Disk(run).watching() as disk:
+        ck.save(run / "best", state_at(2), overwrite=True)
+    steps = set()
+    for number, crash in enumerate(disk.crashes):
+        crash.leave_in(tmp_path / str(number))
+        steps.add(ck.load(tmp_path / f"{number}/best")["step"])
+    assert steps == {1, 2}
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_the_old_checkpoint_that_a_kill_left_goes_only_if_it_was_replaced(run, like_nfs, is_replaced):
+    ck.save(run, state_at(1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Destination, "_discard", lambda *arguments: None)
+        ck.save(run, state_at(2), overwrite=True)
+    if not is_replaced:  # the new one never arrived, and the next job has started afresh
+        shutil.rmtree(run)
+    for step in (3, 4):
+        ck.save(run, state_at(step), overwrite=True)
+    assert [ck.load(run.parent / name)["step"] for name in beside(run)] == [4, 1][: 2 - is_replaced]
+
+
+def test_a_save_waits_for_the_one_in_flight_to_the_same_path(run, monkeypatch):
+    gate, sync = threading.Event(), LocalStore.sync
+    monkeypatch.setattr(LocalStore, "sync", lambda *arguments: gate.wait(30) and sync(*arguments))
+    first = start_save(run, state_at(1), Settings())
+    threading.Timer(0.05, gate.set).start()
+    start_save(run, state_at(2), Settings(), overwrite=True).wait()
+    first.wait()
+    assert ck.load(run)["step"] == 2
+
+
 @pytest.mark.parametrize("operation", ["write", "sync", "rename"])
-def test_a_failure_at_any_point_leaves_one_whole_checkpoint(run, monkeypatch, operation):
+def test_a_failure_at_any_point_leaves_one_whole_checkpoint(run, monkeypatch, like_nfs, operation):
     real = getattr(LocalStore, operation)
     for failing in range(100):
         ck.save(run, state_at(1), overwrite=True)
@@ -137,7 +179,7 @@ def test_a_background_save_has_its_own_copy_and_writes_items_with_metadata(run, 
     monkeypatch.setattr(LocalStore, "sync", lambda *arguments: gate.wait(30) and sync(*arguments))
     weights = np.ones(4)
     state = ck.Items(params=Tree({"w": weights}), config={"name": "a"})
-    pending = start_save(run, state, custom_metadata={"note": 1})
+    pending = start_save(run, state, Settings(), custom_metadata={"note": 1})
     weights[:] = 0
     assert not pending.done() and not run.exists()
     gate.set()
