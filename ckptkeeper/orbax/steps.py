@@ -75,6 +75,10 @@ class Steps:
             self._infos = self._list()
         return self._infos
 
+    @property
+    def numbers(self) -> list[int]:
+        return [info.step for info in self.infos]
+
     def forget(self) -> None:
         """Makes the next question list the run again."""
         self._infos = self._latest_saved = None

@@ -13,6 +13,7 @@ from ckptkeeper.orbax import takeover
 from ckptkeeper.orbax.policy import SCORE, Retention
 from ckptkeeper.orbax.steps import StepInfo, Steps
 from ckptkeeper.run import layout, pruning
+from ckptkeeper.run.aside import Aside
 from ckptkeeper.run.completeness import CompletenessCheck
 from ckptkeeper.run.step import Step
 from ckptkeeper.run.writer import Writer
@@ -78,27 +79,26 @@ class ManagerKeeper(Keeper):
         self._preemption.limit_hold(None)
 
     def pass_signal_on(self) -> None:
-        self._preemption.pass_on(self.close)
+        try:
+            if not self.closed:
+                self.wait()
+        finally:
+            self._steps.save_awaited()
+            self._preemption.pass_on(self.close)
 
     @contextmanager
     def replacing(self, number: int) -> Iterator[None]:
-        """Sets the newest step aside while it is saved again, and deletes it only once that has worked."""
-
-        def set_aside() -> None:
-            assert self._writer
-            self._writer.set_aside([step for step in self._stored() if step.step == number], "overwrite")
-
+        """Sets the newest step aside while it is saved again. It is then deleted, or put back if that has failed."""
         self.make_deletable(number)
-        self._cluster.on_primary("replace", set_aside)
+        former = self._cluster.on_primary("replace", lambda: self._set_aside_former(number))
         self._saver.newest = None
+        self._steps.forget()
         try:
             yield
-        except BaseException as error:
-            error.add_note(f"The former step {number} is in {self._store.path(layout.ASIDE)}.")
-            raise
-        for aside in self._run.aside() if self._writer else ():
-            if (aside.step, aside.reason) == (number, "overwrite"):
-                self._run.delete_aside(aside)
+        finally:
+            if self._writer and not self.closed:
+                self._settle_former(Aside(*former))
+            self._steps.forget()
 
     def update_rule_pins(self, coming: StepInfo) -> None:
         """Call before each save, whose prune then sees the pins. Until then the newest step is safe without one."""
@@ -126,6 +126,27 @@ class ManagerKeeper(Keeper):
 
     def _stored(self) -> list[Step]:
         return list(filter(self._steps.is_named, self._run.listing().steps))
+
+    def _set_aside_former(self, number: int) -> Aside:
+        assert self._writer
+        steps, before = [step for step in self._stored() if step.step == number], self._run.aside()
+        if not steps or steps[0].pinned:
+            why = "is pinned. Unpin it first" if steps else "has just been removed. Save it again"
+            raise CheckpointError(f"Step {number} of {self.directory} cannot be overwritten: it {why}.")
+        self._writer.set_aside(steps, "overwrite")
+        return next(aside for aside in self._run.aside() if aside not in before)
+
+    def _settle_former(self, former: Aside) -> None:
+        folder = self._steps.folder(former.step)
+        try:
+            self._saver.wait_for_commit()  # a Ctrl-C does not stop it
+        finally:
+            if any(step.step == former.step for step in self._stored()):
+                self._run.delete_aside(former)
+            else:
+                with self._run.editing():
+                    self._store.commits.move(former.folder, folder, layout.shadow(former.folder, layout.new_token()))
+                self._run.reindex()
 
     def _drop_unwanted_newest(self, writer: Writer) -> None:
         self._update_rule_pins([])

@@ -148,7 +148,12 @@ def test_a_step_is_overwritten_only_once_its_replacement_is_durable(run):
         assert not list(run.glob(".ckptkeeper/aside/*"))
         with pytest.raises(ck.StateMismatch):
             checkpointer.save(1, {"a.b": jnp.ones(1), "a": {"b": jnp.ones(1)}}, overwrite=True)
-    assert_same(ck.load(next(run.glob(".ckptkeeper/aside/*")), subtree="state"), state_at(2))
+        assert_same(checkpointer.load(), state_at(2))
+        checkpointer.keeper.pin(1)
+        with pytest.raises(ck.CheckpointError, match="pinned"):
+            checkpointer.save(1, state_at(3), overwrite=True)
+    assert_same(ck.load(run, subtree="state"), state_at(2))
+    assert not list(run.glob(".ckptkeeper/aside/*"))
 
 
 def test_loading_the_latest_falls_back_from_a_damaged_step(run):

@@ -1,4 +1,4 @@
-"""The v1 API's `training.Checkpointer`. It translates; the stand-in manager saves and prunes."""
+"""The v1 API's `training.Checkpointer`. It translates, and `ManagedRun` does the work."""
 
 import functools
 import operator
@@ -14,7 +14,7 @@ from ckptkeeper.format.orbax_files import METRICS_ITEM
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.orbax import reading
 from ckptkeeper.orbax.handlers import Call
-from ckptkeeper.orbax.manager import CheckpointManager
+from ckptkeeper.orbax.managing import ManagedRun, SaveRequest
 from ckptkeeper.orbax.steps import StepInfo
 from ckptkeeper.orbax.v1 import stock
 from ckptkeeper.orbax.v1.checkpointables import describe, load_items, main_tree, manager_options, save_calls
@@ -78,34 +78,32 @@ class Checkpointer(v1.training.Checkpointer):
             prevent_write_metrics=True,  # they are an item of each save
             **manager_options(context),
         )
-        self._manager = CheckpointManager(
-            directory, options=options, metadata=custom_metadata, logger=logger, **settings
-        )
+        self._managed = ManagedRun(directory, options, custom_metadata, logger, settings)
 
     @property
     def directory(self) -> epath.Path:
         """The run's folder."""
-        return self._manager.directory
+        return self._managed.directory
 
     @property
     def keeper(self) -> Any:
         """The `Keeper` underneath, as in `checkpointer.keeper.pin(100)`."""
-        return self._manager.keeper
+        return self._managed.share_keeper()
 
     @property
     def checkpoints(self) -> list[Any]:
         """The steps, oldest first, with the one that is being saved."""
-        return [self._summary(info) for info in self._manager._steps.infos]
+        return [self._summary(info) for info in self._managed.steps.infos]
 
     @property
     def latest(self) -> Any:
         """The newest of `checkpoints`, or None."""
-        infos = self._manager._steps.infos
+        infos = self._managed.steps.infos
         return self._summary(infos[-1]) if infos else None
 
     def should_save(self, step: Any) -> bool:
         """Returns whether `step` would be saved: because of the policy, `save_every` or a preemption."""
-        return self._manager.should_save(_number(step))
+        return self._managed.should_save(_number(step))
 
     def save_checkpointables(self, step: int, checkpointables: dict[str, Any], **keywords: Any) -> bool:
         """Like `save_checkpointables_async`, but waits. Returns whether the step was saved."""
@@ -139,10 +137,10 @@ class Checkpointer(v1.training.Checkpointer):
 
         Raises:
             StepExists: The run has this step, or `force` or `overwrite` was given for a step before the newest.
-            CheckpointError: As for `Keeper.save`.
+            CheckpointError: As for `Keeper.save`, or the step to overwrite is pinned.
         """
         stock.validate_save_checkpointables(checkpointables)
-        manager, step = self._manager, _number(step)
+        managed, step = self._managed, _number(step)
 
         def make_calls() -> dict[str, Call]:
             calls = save_calls(checkpointables)
@@ -150,18 +148,13 @@ class Checkpointer(v1.training.Checkpointer):
                 calls[METRICS_ITEM] = Call(None, ocp.args.JsonSave(metrics))
             return calls
 
-        latest = manager.latest_step()
-        exists = latest is not None and step <= latest and step in manager.all_steps()
-        # A step that a signal made us save, or that a requeued job's predecessor saved, is no fault of the caller's.
-        is_expected = step <= manager._last_expected_step and step != manager._saved_for_signal
-        if exists and is_expected and not overwrite:
+        request, latest = SaveRequest(step, make_calls, metrics, custom_metadata, force), managed.steps.latest
+        exists = latest is not None and step <= latest and step in managed.steps.numbers
+        if exists and not overwrite and managed.caller_knows_of(step):
             raise StepExists(f"Step {step} already exists.")
         with stock.get_context(self._context):
-            if exists and overwrite:
-                is_saved = manager._overwrite(step, make_calls, metrics, force, custom_metadata)
-            else:
-                is_saved = manager._save(step, make_calls, metrics, force, custom_metadata)
-        return Response(functools.partial(self._await, manager._handle, threading.get_ident())) if is_saved else None
+            is_saved = managed.overwrite(request) if exists and overwrite else managed.save(request, self.should_save)
+        return Response(functools.partial(self._await, managed.handle, threading.get_ident())) if is_saved else None
 
     def load_checkpointables(self, step: Any = None, abstract_checkpointables: Any = None) -> dict[str, Any]:
         """Returns what a step holds, after waiting for the save in flight.
@@ -182,7 +175,7 @@ class Checkpointer(v1.training.Checkpointer):
         number = self._find(step).step
         with stock.get_context(self._context):
             read = functools.partial(load_items, abstract=targets)
-            return self._manager._restore(None if step is None else number, read)
+            return self._managed.restore(None if step is None else number, read)
 
     def metadata(self, step: Any = None) -> Any:
         """Returns Orbax's `CheckpointMetadata` for the main tree of a step, by default the newest."""
@@ -201,7 +194,7 @@ class Checkpointer(v1.training.Checkpointer):
 
     def root_metadata(self) -> Any:
         """Returns Orbax's `RootMetadata`, with the run's `custom_metadata`."""
-        custom = self._manager.metadata().custom_metadata
+        custom = self._managed.root_metadata().custom_metadata
         return v1.training.RootMetadata(directory=self.directory, custom_metadata=custom)
 
     def delete(self, step: Any, *, checkpointable_name: str | None = None, missing_ok: bool = False) -> bool:
@@ -217,9 +210,9 @@ class Checkpointer(v1.training.Checkpointer):
                 "ckptkeeper cannot honour checkpointable_name in delete. To thin old steps, keep `archive_items`."
             )
         self.wait()
-        if missing_ok and _number(step) not in self._manager.all_steps():
+        if missing_ok and _number(step) not in self._managed.steps.numbers:
             return False
-        self._manager.delete(self._find(_number(step)).step)
+        self._managed.delete(self._find(_number(step)).step)
         return True
 
     def delete_async(self, step: Any, **keywords: Any) -> Response:
@@ -235,30 +228,30 @@ class Checkpointer(v1.training.Checkpointer):
 
     def reload(self) -> None:
         """Lists the folder again, to see what other processes have changed."""
-        self._manager.reload()
+        self._managed.steps.forget()
 
     def is_saving_in_progress(self) -> bool:
         """Returns whether a save is still being written."""
-        return self._manager.is_saving_in_progress()
+        return self._managed.is_saving
 
     def wait(self) -> None:
         """Waits until the save in flight is durable and pruned steps are deleted. Raises if that save failed."""
-        self._manager.wait_until_finished()
+        self._managed.wait()
 
     def close(self) -> None:
         """As for `CheckpointManager.close`."""
-        self._manager.close()
+        self._managed.close(self.wait)
 
     def _await(self, handle: Any, saving_thread: int, timeout: float | None) -> bool:
         try:
             handle.result(timeout)
         finally:
-            if threading.get_ident() == saving_thread and handle.done() and handle is self._manager._handle:
+            if threading.get_ident() == saving_thread and handle.done() and handle is self._managed.handle:
                 self.wait()  # for the pruning
         return True
 
     def _find(self, step: Any) -> StepInfo:
-        infos = [info for info in self._manager._steps.infos if step is None or info.step == _number(step)]
+        infos = [info for info in self._managed.steps.infos if step is None or info.step == _number(step)]
         if not infos:
             which = "" if step is None else f" at step {_number(step)}"
             raise NoCheckpoint(f"No checkpoint found{which} in {self.directory}.")
@@ -268,10 +261,10 @@ class Checkpointer(v1.training.Checkpointer):
         self.wait()
         info = self._find(step)
         with stock.get_context(self._context):
-            return self._summary(info, **reading.read_numbered(self._manager._steps, info.step, read))
+            return self._summary(info, **reading.read_numbered(self._managed.steps, info.step, read))
 
     def _summary(self, info: StepInfo, **details: Any) -> Any:
-        path = self.directory / self._manager._steps.folder(info.step)
+        path = self.directory / self._managed.steps.folder(info.step)
         details = details or {"metadata": None, "commit_timestamp_nsecs": int(info.time.timestamp() * 1e9)}
         return v1.training.CheckpointMetadata(info.step, path=path, metrics=info.metrics, **details)
 
