@@ -14,7 +14,7 @@ from ckptkeeper.storage import open_store
 
 
 def main() -> None:
-    known = [*CASES, "overheads"]
+    known = [*CASES, "overheads", "latency"]
     parser = argparse.ArgumentParser(prog="benchmark", description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"default: {' '.join(known)}; on request: {' '.join(ON_REQUEST)}")
     parser.add_argument("--directory", default=tempfile.gettempdir(), help="on the storage to measure, or a bucket URL")
@@ -35,6 +35,11 @@ def main() -> None:
                 print(
                     f"### Overheads\n\n{presenting.table(['', 'Measured'], overheads.measure(store.path(scratch)))}\n"
                 )
+                continue
+            if name == "latency":
+                import latency
+
+                print(f"### Latency\n\n{latency.measure(store.path(scratch))}\n")
                 continue
             rows = transfers.measure((CASES | ON_REQUEST)[name], store.path(scratch), arguments.repeats)
             print(presenting.case_table(rows), flush=True)
