@@ -50,6 +50,8 @@ def _target(arguments: Namespace) -> tuple[Run, int]:
     if arguments.step == "0":
         return find_run(place), 0
     run, (step,) = named_steps(place, [] if arguments.step is None else [arguments.step], "rewind to")
+    if step.folder not in {one.folder for one in Run(run.store).listing().steps}:  # an export, like `ema_150`
+        raise ValueError(f"{run.store.path(step.folder)} is not a step that its run resumes from. Name one that is.")
     if step.step == 0:
         raise ValueError(f"A rewind to 0 sets step 0 aside too, and starts afresh. For that, give {run.store.url} 0")
     if step.thinned:

@@ -17,7 +17,13 @@ from ckptkeeper.units import format_size
 
 
 def main(arguments: Namespace) -> Status:
-    run, steps = named_steps(resolve(arguments.path), arguments.steps, "delete")
+    place = resolve(arguments.path)
+    if place.item:
+        raise ValueError(
+            f"{place.store.path(place.folder or '')}/{place.item} is one item of a step, and rm deletes whole steps. "
+            "To drop items, use `ckptkeeper prune --keep-archive-items`. Nothing was deleted."
+        )
+    run, steps = named_steps(place, arguments.steps, "delete")
     survey = Survey(run)
     _require_removable(survey, steps)
     folders = {step.folder for step in steps}

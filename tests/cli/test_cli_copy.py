@@ -165,6 +165,9 @@ def test_rm_and_rewind_refuse_what_would_do_harm(run):
     cli("pin", run, 200)
     assert "pinned" in refusal("rm", run, 100, 200, "--yes")
     assert "Name the step" in refusal("rm", run, "--yes")
+    assert "one item" in refusal("rm", run / "100/opt", "--yes")
+    ck.save(run / "ema_150", {"w": np.ones(2)})
+    assert "not a step" in refusal("rewind", run / "ema_150", "--yes")
     with ck.Keeper(run):
         assert "would resume from" in refusal("rm", run, "latest", "--yes", status=3)
         assert "Stop that job" in refusal("rewind", run, 100, "--yes", status=3)
