@@ -87,7 +87,7 @@ class Resumer:
 
     def _has_steps(self) -> bool:
         """Warns if the step that the run saved last has gone. Raises beside checkpoints that are not steps."""
-        steps, manifest = readable_steps(self._run), self._run.manifest()
+        steps, manifest = readable_steps(self._run, fresh=False), self._run.manifest()
         last_saved = max(manifest.steps if manifest else (), default=-1)
         if last_saved > (steps[-1].step if steps else -1):
             log.warning("Step %d of %s has gone, and ckptkeeper did not delete it.", last_saved, self._store.url)

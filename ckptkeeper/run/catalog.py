@@ -4,7 +4,7 @@ import threading
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ckptkeeper.run import layout
 from ckptkeeper.run.folders import Folder, examine
@@ -13,6 +13,8 @@ from ckptkeeper.run.linked import with_links
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Entry, Store, join
 from ckptkeeper.threads import map_parallel
+
+Only = int | Literal["newest"] | None
 
 
 class Leftover(NamedTuple):
@@ -66,12 +68,12 @@ class Catalog:
         """Returns whether the folder of one of the run's own steps still says the same."""
         return self._examine(step.folder, self._run_id).step == step
 
-    def scan(self, manifest: Manifest | None, series: str | None = None, *, newest_only: bool = False) -> Listing:
+    def scan(self, manifest: Manifest | None, series: str | None = None, *, only: Only = None) -> Listing:
         """Lists the run.
 
         Args:
             series: The prefix of the steps' names, if the caller knows it.
-            newest_only: Allows all but the newest step to be missing from the listing.
+            only: Allows all but the step of this number, or the newest, to be missing from the listing.
         """
         with self._lock:
             self._run_id, indexed = (manifest.run_id, set(manifest.steps)) if manifest else (None, set())
@@ -79,10 +81,10 @@ class Catalog:
             for step in [step for step in self._cached.values() if not step.owned and step.step in newly_indexed]:
                 del self._cached[step.folder]  # perhaps adopted by another process
             while True:
-                if listing := self._try_scan(series, newest_only):
+                if listing := self._try_scan(series, only):
                     return listing
 
-    def _try_scan(self, given_series: str | None, newest_only: bool) -> Listing | None:
+    def _try_scan(self, given_series: str | None, only: Only) -> Listing | None:
         """Returns None if a folder was pruned while it was read, since it then only looked damaged or empty."""
         cached, entries = self._cached, self._subfolders()
         shadows, orbax_leftovers = _temporary_folders([entries[name] for name in entries.keys() - cached.keys()])
@@ -96,8 +98,9 @@ class Catalog:
             return self._examine(name, self._run_id, shadows.get(name, ()))
 
         found = {}
-        if newest_only and len(set(map(series_of, [*cached, *unread]))) == 1:
-            found = {name: read(name) for name in unread if number_of(name) == number_of(unread[-1])}
+        if only is not None and unread and len(set(map(series_of, [*cached, *unread]))) == 1:
+            wanted = number_of(unread[-1]) if only == "newest" else only
+            found = {name: read(name) for name in unread if number_of(name) == wanted}
         if not any(one.step and not one.step.damage for one in found.values()):
             found = dict(zip(unread, map_parallel(read, unread, self._store.small_file_threads), strict=True))
         if self._any_was_pruned(found, shadows):

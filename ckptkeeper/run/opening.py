@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar, cast
 
 import msgspec
 
@@ -143,9 +143,10 @@ def choose(run: Run, choice: StepChoice, among: StepFilter = None) -> Step:
     if not is_number and choice not in (None, "latest", "best"):
         raise ValueError(f"step={choice!r} must be a number, 'latest' or 'best'.")
     try:
-        newest = run.newest() if choice in (None, "latest") and not among else None
-        if newest and not newest.damage:
-            return newest
+        if choice != "best" and not among:
+            step = run.look_up(cast(int, choice)) if is_number else run.newest()
+            if step and not step.damage:
+                return step
         steps = list(filter(among, readable_steps(run, fresh=choice == "best")))
     except DamagedCheckpoint:
         unreadable.refuse_lfs_pointers(run.store, [layout.MANIFEST])

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 from msgspec.structs import replace
 
@@ -19,12 +19,14 @@ from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.retention import Decision, Verdict, decide, with_last_thinned
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import MARKER, Store, join
-from ckptkeeper.threads import try_start
+from ckptkeeper.storage.base import together
+from ckptkeeper.threads import map_parallel, try_start
 
 log = logging.getLogger("ckptkeeper")
 
 _NEWEST_CONFIRMED = 5
 """A prune reads the records of this many of the newest steps again. It cannot read all: a run may keep thousands."""
+_CHECKED_AT_ONCE = 8  # each check holds a table of contents, and has threads of its own
 
 
 def plan(
@@ -57,7 +59,9 @@ def plan(
         decision = decision.overriding(Verdict(step, "drop", ("a save needs its room",)) for step in given_up)
         if not decision.changes:
             break
-        faults = {step.folder: check.fault(step) for step in decision.relied_on} if check else {}
+        threads = min(store.small_file_threads, _CHECKED_AT_ONCE)
+        found = map_parallel(check.fault, decision.relied_on, threads) if check else []
+        faults = {step.folder: fault for step, fault in zip(decision.relied_on, found, strict=False)}
         if not any(faults.values()):
             break
         steps = [replace(step, damage=faults[step.folder]) if faults.get(step.folder) else step for step in steps]
@@ -99,9 +103,10 @@ def confirmed_plan(
         doubtful = [verdict.step for verdict in decision.changes]
         if doubtful:
             doubtful += [step for step in listing.steps[-_NEWEST_CONFIRMED:] if step.owned]
-        stale = [step.folder for step in doubtful if step.folder not in reread and not catalog.confirm(step)]
-        pinned = [step.folder for step in listing.steps if step.pinned and step.folder not in reread]
-        stale += [folder for folder in pinned if not store.exists(join(folder, PIN))]
+        checks = {x.folder: partial(store.exists, join(x.folder, PIN)) for x in listing.steps if x.pinned}
+        checks |= {step.folder: partial(catalog.confirm, step) for step in doubtful}
+        checks = {folder: check for folder, check in checks.items() if folder not in reread}
+        stale = [folder for folder, holds in zip(checks, together(store, *checks.values()), strict=True) if not holds]
         if not stale:
             return decision, listing
         reread.update(stale)

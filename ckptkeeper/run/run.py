@@ -11,7 +11,7 @@ from ckptkeeper.errors import CheckpointError, InsufficientDisk, NoCheckpoint, S
 from ckptkeeper.format.checksums import encode_document
 from ckptkeeper.run import layout, lease, pruning
 from ckptkeeper.run.aside import Aside, list_aside, new_aside_folder
-from ckptkeeper.run.catalog import Catalog, Leftover, Listing
+from ckptkeeper.run.catalog import Catalog, Leftover, Listing, Only
 from ckptkeeper.run.completeness import CompletenessCheck
 from ckptkeeper.run.documents import (
     policy_of,
@@ -28,6 +28,7 @@ from ckptkeeper.run.rescoring import Rescored
 from ckptkeeper.run.retention import Decision, Verdict
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Store, join
+from ckptkeeper.storage.base import together
 from ckptkeeper.units import check_text
 
 log = logging.getLogger("ckptkeeper")
@@ -79,8 +80,12 @@ class Run:
 
     def newest(self) -> Step | None:
         """Returns the newest step, usually without reading the older ones."""
-        steps = self._scan(self.manifest(), newest_only=True).steps
+        steps = self._scan(self.manifest(), only="newest").steps
         return steps[-1] if steps else None
+
+    def look_up(self, number: int) -> Step | None:
+        """Returns a step, usually without reading the others."""
+        return self._scan(self.manifest(), only=number).find(number)
 
     def find(self, number: int) -> Step:
         listing = self.listing(fresh=False)
@@ -146,8 +151,7 @@ class Run:
         with lease.hold(self.store, lease.EDITOR, _EDIT_PATIENCE, unless=(InsufficientDisk,)) as check_lock:
 
             def fence() -> None:
-                self.fence()
-                check_lock()
+                together(self.store, self.fence, check_lock)
 
             self.fence()
             yield fence
@@ -328,9 +332,9 @@ class Run:
         if index or self._catalog.indexed:
             self.manifest_file.update(steps=index)
 
-    def _scan(self, manifest: Manifest | None, *, newest_only: bool = False) -> Listing:
+    def _scan(self, manifest: Manifest | None, *, only: Only = None) -> Listing:
         series = None if self.step_name is None else layout.series_of(self.step_name)
-        return self._catalog.scan(manifest, series, newest_only=newest_only)
+        return self._catalog.scan(manifest, series, only=only)
 
 
 def describe_steps(steps: list[Step]) -> str:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import NamedTuple
 
 from ckptkeeper.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint, StepExists, StorageError
@@ -16,6 +17,7 @@ from ckptkeeper.run.policy import Keep, near_misses
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import MARKER, join, useful_threads
+from ckptkeeper.storage.base import together
 from ckptkeeper.threads import map_parallel
 
 log = logging.getLogger("ckptkeeper")
@@ -53,10 +55,11 @@ class Writer:
         self._warned: set[str] = set()
         # Listing refuses a newer format before anything is written. A given policy makes up for a damaged manifest.
         with suppress(DamagedCheckpoint) if policy else nullcontext():
-            run.listing()
+            run.newest()
         self.lease = lease.Lease.exclusive(self._store, lease.WRITER, patience)
         run.fence = self.lease.check
         try:
+            run.forget_steps(None)  # the previous writer may have gone on until now
             if policy:
                 run.manifest_file.set_aside_if_damaged()
             self._step_name = run.step_name = run.step_name or strangers.step_name_in_use(run)
@@ -70,10 +73,10 @@ class Writer:
             raise
 
     def check_step(self, step: int, metrics: Collection[str] = ()) -> None:
-        """Raises unless `step` may be saved next, with metrics of these names."""
-        self.lease.check()
+        """Raises unless `step` may be saved next, with metrics of these names. `begin` checks the lease."""
         self._check_metric_names(metrics)
         if self.newest and step <= self.newest.step:
+            self.lease.check()
             self._refresh()  # someone may have removed it by hand
         if self.newest and step <= self.newest.step:
             raise StepExists(
@@ -88,10 +91,14 @@ class Writer:
     def begin(self, step: int, folder: str | None = None) -> Draft:
         """Starts a step, by default in the folder that continues the run's series. Returns where to write its files."""
         folder = folder or self._step_name.format(step)
-        if self._store.entries(folder):
+        looks = partial(self._store.entries, folder), partial(self._store.exists, folder)
+        _, entries, is_file = together(self._store, self.lease.check, *looks)
+        if entries:
             self.wait()
+            self.run.forget_steps(None)
             self._clear_leftovers()
-        if self._store.entries(folder) or self._store.exists(folder):
+            entries = self._store.entries(folder)
+        if entries or is_file:
             raise StepExists(f"Cannot save step {step}: {self._store.path(folder)} is in the way. Move it elsewhere.")
         token = layout.new_token()
         return Draft(step, folder, token, self._store.commits.begin(folder, layout.shadow(folder, token)))
@@ -168,6 +175,7 @@ class Writer:
         First the policy is applied again. Then damaged steps that have been replaced go, and then steps that are
         only spared, but none of these if the save would be refused all the same.
         """
+        self.lease.check()
         self.prune()
         self.wait()
         if not 0 < shortfall() <= self.reclaimable_bytes():
@@ -246,14 +254,14 @@ class Writer:
         damaged = [aside for aside in deletable if is_damaged_and_replaced(self._store, aside, resumable[-1])]
         return damaged, [step.folder for step in spared]
 
-    def _refresh(self, *, fresh: bool = False) -> Listing:
+    def _refresh(self) -> Listing:
         """Lists the run, and updates `newest`."""
-        listing = self.run.listing(fresh=fresh)
+        listing = self.run.listing(fresh=False)
         self.newest = listing.steps[-1] if listing.steps else None
         return listing
 
     def _clear_leftovers(self) -> None:
-        for leftover in self._refresh(fresh=True).leftovers:
+        for leftover in self._refresh().leftovers:
             self.lease.check()
             try:
                 self._discard(leftover)

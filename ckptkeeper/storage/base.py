@@ -5,10 +5,11 @@ FileNotFoundError. A full store raises InsufficientDisk. Any other failure is re
 raised as StorageError.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
+from ckptkeeper.threads import map_parallel
 from ckptkeeper.units import MiB
 
 MARKER = "commit_success.txt"
@@ -42,16 +43,20 @@ class Space(NamedTuple):
 class FileOperations(Protocol):
     url: str
     """The root, in one canonical spelling."""
-    threads: int
-    """How many large reads or writes are worth having in flight."""
-    small_file_threads: int
-    """The same for small files. Zero means that the caller's own thread is quickest."""
     read_size: int
     """How many bytes to ask for at a time when streaming a file."""
     copies: int
     """How many times its size in host memory a read or a write takes, besides the caller's buffer."""
     can_link: bool
     """Whether `link` is worth trying."""
+
+    @property
+    def threads(self) -> int:
+        """How many large reads or writes are worth having in flight."""
+
+    @property
+    def small_file_threads(self) -> int:
+        """The same for small files. Zero means that the caller's own thread is quickest."""
 
     def path(self, key: str) -> str:
         """The key as a user would name it."""
@@ -136,6 +141,11 @@ class FileOperations(Protocol):
 def useful_threads(store: FileOperations, files: int, size: int) -> int:
     """How many threads are worthwhile for so many files, of `size` bytes in all."""
     return max(store.small_file_threads, min(store.threads, 1 + files // 64 + size // MiB))
+
+
+def together(store: FileOperations, *calls: Callable[[], Any]) -> list[Any]:
+    """Returns the results of small operations that do not depend on each other, in one round trip if it can."""
+    return map_parallel(lambda call: call(), calls, store.small_file_threads)
 
 
 def join(*parts: str) -> str:

@@ -2,11 +2,12 @@
 
 import errno
 import functools
+import itertools
 import os
 import pwd
 import secrets
-import shutil
 import stat
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,15 +16,19 @@ from typing import Any, BinaryIO, TypeVar, cast
 import tenacity
 
 from ckptkeeper.errors import InsufficientDisk, StorageError
-from ckptkeeper.storage import mount_table, uncached
+from ckptkeeper.storage import mount_table, trees, uncached
 from ckptkeeper.storage.base import Entry, File, Space, join
 from ckptkeeper.storage.commits import ByRename
 from ckptkeeper.threads import CORES, map_parallel
 from ckptkeeper.units import MiB, format_size
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SYNC_THREADS = 16  # concurrent syncs share one journal commit
+_REMOTE_THREADS = 16
+_NETWORK_FILESYSTEMS = {"nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs"}
+_ROUND_TRIP_SECONDS = 0.0005  # a local disk opens a file in a hundredth of this
 _FIRST_PAUSE_SECONDS = 0.1
 _PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET, errno.ENOMEM}
 """Failures that are transient, and so are retried."""
@@ -72,14 +77,26 @@ def _retried(method: F) -> F:
 
 
 class LocalStore:
-    threads = 8 if CORES >= 8 else 4
-    small_file_threads = 0  # a small file is mostly Python's work, which holds the GIL
     read_size = 4 * MiB
     copies = 0
     can_link = True
 
     def __init__(self, root: str) -> None:
         self.url = os.path.realpath(os.path.expanduser(root))
+        self._quickest_open: float | None = None
+
+    @property
+    def threads(self) -> int:
+        return self.small_file_threads or (8 if CORES >= 8 else 4)
+
+    @property
+    def small_file_threads(self) -> int:
+        """Threads help only where an operation waits for a server. Otherwise it is Python's work, under the GIL.
+
+        Known network filesystems are not timed, because their caches answer some operations at once.
+        """
+        is_remote = (self._quickest_open or 0) > _ROUND_TRIP_SECONDS or self._filesystem in _NETWORK_FILESYSTEMS
+        return _REMOTE_THREADS if is_remote else 0
 
     def path(self, key: str) -> str:
         return f"{self.url}/{key}" if key else self.url
@@ -99,13 +116,14 @@ class LocalStore:
         return {"driver": "file", "path": self.path(key) + "/"}
 
     def space(self) -> Space:
-        folder = self.url
-        while not os.path.exists(folder):
-            folder = os.path.dirname(folder)
-        try:
-            stats = os.statvfs(folder)
-        except OSError:
-            return Space()
+        for folder in (Path(self.url), *Path(self.url).parents):  # the root may not exist yet
+            try:
+                stats = os.statvfs(folder)
+                break
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError:
+                return Space()
         # A filesystem that keeps no count reports a total of zero, or like CephFS a free count of -1.
         return Space(
             bytes=stats.f_bavail * stats.f_frsize if stats.f_blocks and 0 <= stats.f_bavail < 2**63 else None,
@@ -121,43 +139,40 @@ class LocalStore:
     @_retried
     def entries(self, folder: str) -> list[Entry]:
         try:
-            with os.scandir(self.path(folder)) as found:
+            with self._timed(os.scandir, self.path(folder)) as found:
                 return [Entry(entry.name, entry.is_dir(), entry.is_symlink()) for entry in found]
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     @_retried
     def walk(self, folder: str) -> list[File]:
-        files, folders = [], [folder]
-        while folders:
-            current = folders.pop()
-            for entry in self.entries(current):
-                key = join(current, entry.name)
-                if entry.is_folder and not entry.is_link:
-                    folders.append(key)
-                    continue
-                with suppress(FileNotFoundError):
-                    info = os.lstat(self.path(key))
-                    files.append(File(key, info.st_size, (info.st_dev, info.st_ino), info.st_nlink, entry.is_link))
-        return files
+        def visit(entry: Entry) -> tuple[File | None, list[Entry]]:
+            key = entry.name
+            if entry.is_folder and not entry.is_link:
+                return None, [Entry(join(key, name), *kind) for name, *kind in self.entries(key)]
+            with suppress(FileNotFoundError):
+                info = os.lstat(self.path(key))
+                return File(key, info.st_size, (info.st_dev, info.st_ino), info.st_nlink, entry.is_link), []
+            return None, []
+
+        return list(filter(None, trees.by_level(Entry(folder, True), visit, self.small_file_threads)))
 
     def measure(self, key: str, seen: set[tuple[int, int]], skip: Collection[str] = ()) -> int:
-        total, pending = 0, [key]
-        while pending:
-            current = pending.pop()
-            path = self.path(current)
+        def visit(current: str) -> tuple[os.stat_result | None, list[str]]:
+            info, path, prefix = None, self.path(current), f"{current}/" if current else ""
             try:
                 info = os.lstat(path)
-                if stat.S_ISDIR(info.st_mode):
-                    total += 512 * info.st_blocks
-                    prefix = f"{current}/" if current else ""
-                    pending += [prefix + name for name in os.listdir(path) if prefix + name not in skip]
-                elif (info.st_dev, info.st_ino) not in seen:
-                    total += 512 * info.st_blocks
-                    if info.st_nlink > 1:
-                        seen.add((info.st_dev, info.st_ino))
+                names = os.listdir(path) if stat.S_ISDIR(info.st_mode) else ()
+                return info, [prefix + name for name in names if prefix + name not in skip]
             except (FileNotFoundError, NotADirectoryError, PermissionError):
-                continue
+                return info, []
+
+        total = 0
+        for info in trees.by_level(key, visit, self.small_file_threads):
+            if info and (info.st_dev, info.st_ino) not in seen:
+                total += 512 * info.st_blocks
+                if info.st_nlink > 1 and not stat.S_ISDIR(info.st_mode):
+                    seen.add((info.st_dev, info.st_ino))
         return total
 
     def owner(self, key: str) -> str | None:
@@ -236,7 +251,7 @@ class LocalStore:
                 folder = folder.rpartition("/")[0]
         paths = [self.path(key) for key in (*keys, *folders)]
         threads = min(_SYNC_THREADS, 1 + len(paths) // 6) if len(keys) > 1 else 0
-        map_parallel(uncached.sync, paths, threads)
+        map_parallel(uncached.sync, paths, max(threads, self.small_file_threads))
 
     @_translated
     def replace(self, key: str, data: bytes, expected: bytes | None) -> bool:
@@ -245,11 +260,16 @@ class LocalStore:
         try:
             self.write(draft, data)
             uncached.sync(self.path(draft))
-            if (self.read(key) if self.exists(key) else None) != expected:
+            current = None
+            with suppress(FileNotFoundError):
+                current = self.read(key)
+            if current != expected:
+                self.delete(draft)
                 return False
             os.replace(self.path(draft), self.path(key))
-        finally:
+        except BaseException:
             self.delete(draft)
+            raise
         uncached.sync(os.path.dirname(self.path(key)))
         return True
 
@@ -280,20 +300,15 @@ class LocalStore:
     def delete_tree(self, folder: str, shadow: str | None = None) -> None:
         if shadow and not os.path.isdir(self.path(shadow)):
             return
-        failures = []
-
-        def carry_on(_function: object, _path: str, info: Any) -> None:
-            if not isinstance(info[1], FileNotFoundError):
-                failures.append(info[1])
-
-        shutil.rmtree(self._inside(folder), onerror=carry_on)
+        failures = trees.remove(self._inside(folder), self.small_file_threads)
         if failures:
             raise OSError(failures[0].errno, failures[0].strerror or str(failures[0]), self.path(folder))
 
     @_translated
     def rename(self, folder: str, destination: str) -> None:
         source, target = self._inside(folder), self._inside(destination)
-        self._make_folder(os.path.dirname(target), durably=True)
+        if os.path.dirname(target) != os.path.dirname(source):
+            self._make_folder(os.path.dirname(target), durably=True)
         os.rename(source, target)
         for parent in dict.fromkeys(map(os.path.dirname, (target, source))):
             uncached.sync(parent)
@@ -304,16 +319,25 @@ class LocalStore:
 
     def _inside(self, key: str) -> str:
         """The path of a key that is about to be deleted or renamed. Raises unless it is really below the root."""
-        path = self.path(key)
-        parent = os.path.dirname(path)
-        if not key or key.endswith((".", "/")) or os.path.realpath(parent) != parent:
+        path, parts = self.path(key), key.split("/")
+        folders = itertools.accumulate(parts[:-1], join)  # the root was resolved when the store was opened
+        if {"", ".", ".."} & set(parts) or any(os.path.islink(self.path(folder)) for folder in folders):
             raise StorageError(f"{path} leads out of {self.url}, or through a symbolic link, so it is left alone.")
         return path
+
+    def _timed(self, open_path: Callable[..., T], *arguments: Any) -> T:
+        """Only the quickest call counts, since a busy machine can make any of them slow."""
+        began = time.perf_counter()
+        try:
+            return open_path(*arguments)
+        finally:
+            seconds = time.perf_counter() - began
+            self._quickest_open = min(seconds, self._quickest_open or seconds)
 
     @contextmanager
     def _open(self, key: str) -> Iterator[int]:
         try:
-            descriptor = os.open(self.path(key), os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not hang us
+            descriptor = self._timed(os.open, self.path(key), os.O_RDONLY | os.O_NONBLOCK)  # a FIFO must not hang us
         except NotADirectoryError as error:
             raise FileNotFoundError(errno.ENOENT, "No such file", self.path(key)) from error
         try:
@@ -327,7 +351,7 @@ class LocalStore:
         try:
             descriptor = os.open(path, flags, 0o666)
         except FileNotFoundError:
-            self._make_folder(os.path.dirname(path))
+            self._make_missing_folder(os.path.dirname(path))
             descriptor = os.open(path, flags, 0o666)
         try:
             try:
@@ -340,13 +364,18 @@ class LocalStore:
             raise
 
     def _make_folder(self, path: str, *, durably: bool = False) -> None:
+        if not os.path.isdir(path):
+            self._make_missing_folder(path, durably=durably)
+
+    def _make_missing_folder(self, path: str, *, durably: bool = False) -> None:
         """With its parents. The root is always made durably, and `sync` covers the folders below it."""
-        if os.path.isdir(path):
-            return
         parent, is_below_root = os.path.dirname(path), len(path) > len(self.url)
-        self._make_folder(parent, durably=durably)
         try:
-            os.mkdir(path)
+            try:
+                os.mkdir(path)
+            except FileNotFoundError:
+                self._make_missing_folder(parent, durably=durably)
+                os.mkdir(path)
         except FileExistsError:
             if not os.path.isdir(path):
                 raise

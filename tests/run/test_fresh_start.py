@@ -184,9 +184,9 @@ def test_a_renamed_copy_of_a_step_is_not_an_empty_run(run, tmp_path):
         resumed_step(run)
 
 
-def test_opening_a_run_reads_each_record_once_before_and_once_after_it_takes_the_lock(run, monkeypatch):
+def test_opening_a_run_reads_an_older_record_only_once(run, monkeypatch):
     save_steps(run, [1, 2])
     reads, read = [], LocalStore.read
     monkeypatch.setattr(LocalStore, "read", lambda store, key, *rest: reads.append(key) or read(store, key, *rest))
     ck.Keeper(run).close()
-    assert reads.count("1/ckptkeeper-step.json") == 2
+    assert reads.count("1/ckptkeeper-step.json") == 1
