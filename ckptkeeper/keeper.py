@@ -74,6 +74,9 @@ class Keeper:
         host_budget: A ceiling on extra host memory. "auto" is up to one copy of the state, and at most half of
             this process's share of the free memory.
         device_budget: A ceiling on extra memory on each device. "auto" is half of what is spare; 0 is none.
+        scratch: A folder on the node's own disk. What does not fit in memory waits there for slow storage, and a
+            resume on the same node reads the newest step from there.
+        scratch_budget: A ceiling on what this process keeps in `scratch`. "auto" leaves a fifth of that disk free.
         memory_limit: A cap on the job's total memory on this host, on top of the limits that are detected.
         signals: The signals that mean preemption.
         grace: How long the scheduler waits after the signal.
@@ -100,6 +103,8 @@ class Keeper:
         save_every: Duration | None = None,
         host_budget: Size = "auto",
         device_budget: Size = "auto",
+        scratch: Location | None = None,
+        scratch_budget: Size = "auto",
         memory_limit: Size | None = None,
         signals: Iterable[int | str] | int | str = DEFAULT_SIGNALS,
         grace: Duration | None = None,
@@ -127,13 +132,17 @@ class Keeper:
         try:
             presence = Presence(store.url)
             self._cleanups.append(presence.close)
-            self._preflight = Preflight(store, settings, presence.peers)
+            self._scratch = settings.scratch_for(store.url, cluster.process)
+            self._preflight = Preflight(store, settings, presence.peers, self._scratch)
             self._schedule = Schedule(settings, cluster)
             listener = SignalListener(self._schedule.requests)
             self._cleanups.append(listener.close)  # after the lock is released, since it may end the process
             self._cleanups.append(self._schedule.requests.close)
             lock = cluster.on_primary("open", self._open_writer)
             cluster.agree("shared", lambda: self._require_shared(lock))
+            if self._scratch:  # only now: until the run is ours, an earlier job may be using its part
+                self._cleanups.append(self._scratch.close)
+                self._scratch.open()
             self._item_name = cluster.on_primary("item name", self._inherited_item_name)
             self._budgeter = Budgeter(self._preflight, self._writer, cluster, settings)
             self._cleanups.append(self._budgeter.preparer.close)
@@ -143,6 +152,7 @@ class Keeper:
                 self._writer,
                 cluster,
                 self._budgeter,
+                self._scratch,
                 self._tracker,
                 settings,
                 self._after_save,
@@ -151,7 +161,7 @@ class Keeper:
             )
             self._monitor = Monitor(self._preflight, history, save_soon, lambda: self._saver.holds_memory)
             self._cleanups.append(self._monitor.stop)
-            self._resumer = Resumer(store, self._writer, cluster, self._preflight)
+            self._resumer = Resumer(store, self._writer, cluster, self._preflight, settings.link_unchanged)
             self._preemption = Preemption(
                 self._run, cluster, self._saver, self._schedule, listener, self._preflight, settings
             )
@@ -225,7 +235,7 @@ class Keeper:
         if self._item_name and not isinstance(state, Items):
             state = Items(**{self._item_name: Tree(state)})
         for_orbax = OrbaxMetadata(custom_metadata or {}, orbax_metrics)
-        handle = self._saver.save(step, state, metrics or {}, for_orbax, urgent=self.preempted)
+        handle = self._saver.save(step, state, metrics or {}, for_orbax)
         self._schedule.saved(step)
         return handle
 
@@ -332,13 +342,13 @@ class Keeper:
         handed_over = [init]
         del init  # so that a state that the caller made only for this call can be freed
         options = Options(shardings=shardings, partial=partial, cast=cast, in_place=in_place)
-        state, resumed = self._resumer.resume(handed_over, options, self._tracker)
-        if resumed is not None:
-            self._saver.newest = resumed
-        step = resumed or 0
+        state, resumed, stored = self._resumer.resume(handed_over, options, self._tracker)
+        step = resumed.step if resumed else 0
+        if resumed:
+            self._saver.newest = step
         self._budgeter.untrained = {0, step}
         self._schedule.saved(step)
-        self._cluster.agree("preflight", lambda: self._saver.expect(state, resumed))
+        self._cluster.agree("preflight", lambda: self._saver.expect(state, resumed, stored))
         return state, step
 
     def restore(

@@ -303,7 +303,7 @@ def _preflight(commands: Any) -> None:
         "preflight",
         "tell whether a state would save and restore here",
         "Run it inside the job's allocation, as it reads the limits of the shell that runs it. Writes nothing.",
-        ["runs/pi0", "runs/pi0/5000 --to /scratch/pi0 --device gpu", "/scratch --size 52GB --memory-limit 64GiB"],
+        ["runs/pi0", "runs/pi0/5000 --to /data/pi0 --device gpu", "/data --size 52GB --memory-limit 64GiB"],
     )
     parser.add_argument("path", metavar="PATH", nargs="?", help="a run or a step; with --size, the folder to save in")
     parser.add_argument("--size", help="the size of a state that has no checkpoint yet: 52GB")
@@ -313,6 +313,8 @@ def _preflight(commands: Any) -> None:
     )
     parser.add_argument("--write-speed", metavar="SIZE", help="of the storage, a second (default: as in the last save)")
     parser.add_argument("--host-budget", metavar="SIZE", help="a ceiling on extra host memory (default: auto)")
+    parser.add_argument("--scratch", metavar="FOLDER", help="a folder on this node's own disk, for slow storage")
+    parser.add_argument("--scratch-budget", metavar="SIZE", help="a ceiling on what is kept there (default: auto)")
     parser.add_argument("--memory-limit", metavar="SIZE", help="a cap on the job's memory, besides those detected")
     parser.add_argument("--grace", metavar="TIME", help="how long the scheduler waits after its signal")
     parser.add_argument("--config", metavar="FILE", help="take the settings, and a default path, from a TOML file")

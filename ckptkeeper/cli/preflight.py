@@ -41,7 +41,7 @@ def main(arguments: Namespace) -> Status:
 
     target = store if arguments.to is None else open_store(arguments.to)
     _require_folder(target)
-    preflight = Preflight(target, settings)
+    preflight = Preflight(target, settings, scratch=settings.scratch_for(target.url), only_looks=True)
     if arguments.write_speed is not None:
         preflight.learn(parse_size(arguments.write_speed.removesuffix("/s"), "--write-speed"), 1.0)
     elif step and not step.thinned and target is store:
@@ -58,7 +58,7 @@ def main(arguments: Namespace) -> Status:
 
 
 def _settings(arguments: Namespace, config: dict[str, Any]) -> Settings:
-    names = ("host_budget", "memory_limit", "grace", "compression")
+    names = ("host_budget", "scratch", "scratch_budget", "memory_limit", "grace", "compression")
     flags = {name: value for name, value in vars(arguments).items() if name in names and value is not None}
     values = read_environment() | config | flags
     try:
@@ -96,6 +96,7 @@ def _print(save: Projection, restore: Projection, source: str | None, device: st
             ("From", source),
             ("Saved to", save.path),
             ("Storage", f"{format_size(save.disk_bytes)} a step, {free}"),
+            ("Scratch", save.scratch_summary),
             ("Stall", unknown if stall is None else format_duration(stall) + spare),
             ("Durable in", unknown if save.save_seconds is None else format_duration(save.save_seconds)),
         ]
@@ -105,8 +106,12 @@ def _print(save: Projection, restore: Projection, source: str | None, device: st
     rows = [
         ("the state itself", [one.demand.resident for one in both]),
         (fixed, [one.fixed_bytes - one.demand.resident for one in both]),
-        ("chunks in flight", [one.peak_bytes - one.fixed_bytes - one.staged_bytes for one in both]),
+        (
+            "chunks in flight",
+            [one.peak_bytes - one.fixed_bytes - one.staged_bytes - one.scratch_memory for one in both],
+        ),
         ("copies that let save return early", [one.staged_bytes for one in both]),
+        *([("scratch, on tmpfs", [save.scratch_memory, 0])] if save.scratch_memory else []),
         ("peak", [one.peak_bytes for one in both]),
     ]
     cells = [Row([*(format_size(size) if size else "-" for size in sizes), name]) for name, sizes in rows]
@@ -118,7 +123,7 @@ def _print(save: Projection, restore: Projection, source: str | None, device: st
         limits.append(Row((format_size(limit.free), format_size(limit.total), name)))
     output.table(("free", "of", "limit"), limits, right=(0, 1))
     output.say()
-    for warning in save.warnings:
+    for warning in filter(None, [*save.warnings, save.advice]):
         output.say(warning, "yellow")
     for name, one in zip(("save", "restore"), both, strict=True):
         output.say(str(one.refusal or f"A {name} fits."), "green" if one.ok else "red")
@@ -133,6 +138,7 @@ def _to_json(projection: Projection) -> dict[str, Any]:
         for x in projection.limits
     ]
     if projection.disk_bytes:
-        document |= {name: getattr(projection, name) for name in ("disk_bytes", "stall_seconds", "save_seconds")}
+        of_a_save = ("disk_bytes", "stall_seconds", "save_seconds", "scratch_room", "advice")
+        document |= {name: getattr(projection, name) for name in of_a_save}
         document["free_disk_bytes"] = projection.space.bytes
     return document

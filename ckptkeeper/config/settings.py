@@ -1,6 +1,7 @@
 """A Keeper's settings. Keywords, config files, flags and environment variables are all parsed here."""
 
 import difflib
+import os
 import re
 import signal
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -10,6 +11,7 @@ from typing import Any, get_args
 
 from ckptkeeper.memory.projection import Budget, Compression
 from ckptkeeper.run.policy import Best, Keep
+from ckptkeeper.storage.scratch import Scratch
 from ckptkeeper.units import KiB, parse_count, parse_duration, parse_size
 
 DEFAULT_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -34,6 +36,8 @@ class Settings:
     save_every: Interval | None = None
     host_budget: Budget = "auto"
     device_budget: Budget = "auto"
+    scratch: str | None = None
+    scratch_budget: Budget = "auto"
     memory_limit: int | None = None
     signals: tuple[signal.Signals, ...] = DEFAULT_SIGNALS
     grace: float | None = None
@@ -48,6 +52,9 @@ class Settings:
         """Parses values as people give them. None means the default."""
         check_keys(values, _PARSERS, "setting")
         return cls(**{name: _PARSERS[name](value, name) for name, value in values.items() if value is not None})
+
+    def scratch_for(self, run_url: str, process: int = 0) -> Scratch | None:
+        return Scratch(self.scratch, self.scratch_budget, run_url, process) if self.scratch else None
 
 
 def check_keys(given: Iterable[str], known: Collection[str], what: str) -> None:
@@ -90,6 +97,15 @@ def _budget(value: Any, setting: str) -> Budget:
         return "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse_size(value, setting)
     except ValueError as error:
         raise ValueError(f"{error} The default is 'auto'.") from None
+
+
+def _folder(value: Any, setting: str) -> str | None:
+    if value is False:
+        return None
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or re.search(r"^\s*[a-z][a-z0-9+.-]*:/|\0", text, re.IGNORECASE):
+        raise ValueError(f"{setting}={value!r} must be a folder on the node's own disk, like '/local' or '$TMPDIR'.")
+    return None if text.strip().lower() in ("", "none", "off", "false") else text.strip()
 
 
 def _best(value: Any) -> Best:
@@ -158,6 +174,8 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "save_every": _interval,
     "host_budget": _budget,
     "device_budget": _budget,
+    "scratch": _folder,
+    "scratch_budget": _budget,
     "memory_limit": parse_size,
     "signals": _signals,
     "grace": parse_duration,

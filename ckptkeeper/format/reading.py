@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ckptkeeper.errors import DamagedCheckpoint
+from ckptkeeper.errors import DamagedCheckpoint, StorageError
 from ckptkeeper.format import blosc, chunks, dtypes, grid
 from ckptkeeper.format.checksums import TRAILER, crc32c, reread_if_damaged
 from ckptkeeper.format.contents import (
@@ -26,6 +26,7 @@ from ckptkeeper.format.contents import (
 from ckptkeeper.format.ocdbt import Extent
 from ckptkeeper.format.orbax_files import JSON_FILE
 from ckptkeeper.storage import Store, join
+from ckptkeeper.storage.scratch import Copies, Filling, copy_name
 from ckptkeeper.threads import map_parallel
 from ckptkeeper.units import MiB
 
@@ -64,6 +65,10 @@ class Checkpoint(ABC):
     checksummed: bool
     chunk_copies: int
     """How many times its size in host memory reading a piece takes."""
+    copies: Copies | None = None
+    """In scratch. A copy is read in place of the run's file only if the step has a checksum to hold it to."""
+    keep_copies_in: Filling | None = None
+    """Is given each chunk's file that had to be read from the run."""
 
     @property
     def path(self) -> str:
@@ -135,9 +140,7 @@ class OwnCheckpoint(Checkpoint):
         self._files = contents.files
         self._all_items = contents.items
         self.chunk_copies = 1 + store.copies + any(leaf.compressed for _, leaf in self.arrays())
-        self._pack_sizes = {
-            join(folder, name, pack): size for name, item in self.items.items() for pack, size in item.packs
-        }
+        self._pack_sizes = {join(name, pack): size for name, item in self.items.items() for pack, size in item.packs}
         self._window = _Window()
 
     def _read_contents(self, checksum: int) -> Contents:
@@ -174,18 +177,18 @@ class OwnCheckpoint(Checkpoint):
         """Returns the checked bytes of a chunk's elements. If they must be decompressed, they go into `out`."""
         position = grid.position(cell, leaf.shape, leaf.chunk_shape)
         extent = self._all_items[item].extent(leaf, cell, position)
-        key = join(self.folder, item, extent.file)
+        in_step, checksum = join(item, extent.file), leaf.checksum(position)
         room = 0 if leaf.packed else chunks.room_to_read(leaf.chunk_bytes)
         memory = buffer.take(room + (leaf.data_bytes if leaf.compressed and out is None else 0))
         decoded = memory[room:] if out is None else out
 
-        def read() -> np.ndarray:
+        def read(store: Store, key: str) -> np.ndarray:
             try:
                 if leaf.packed:
-                    file = self._read_packed(key, extent)
+                    file = self._read_packed(store, key, self._pack_sizes[in_step], extent)
                 else:
-                    file = memory[: self.store.read_into(key, memory[: chunks.room_to_read(extent.size)].data)]
-                fault = chunks.fault(file, extent.size, leaf.checksum(position))
+                    file = memory[: store.read_into(key, memory[: chunks.room_to_read(extent.size)].data)]
+                fault = chunks.fault(file, extent.size, checksum)
                 if not fault:
                     data = file[:-TRAILER]
                     return blosc.decompress(data, leaf.data_bytes, decoded) if leaf.compressed else data
@@ -194,24 +197,40 @@ class OwnCheckpoint(Checkpoint):
             except chunks.ChunkFault as error:
                 fault = str(error)
             self._window.key = ""  # so that a second read is a real one
-            raise DamagedCheckpoint(f"{self.store.path(key)} {fault}.")
+            raise DamagedCheckpoint(f"{store.path(key)} {fault}.")
 
-        return reread_if_damaged(read)
+        def read_from_run() -> np.ndarray:
+            return reread_if_damaged(lambda: read(self.store, join(self.folder, in_step)))
+
+        if not self.copies:
+            return read_from_run()
+        if leaf.packed:
+            name = copy_name(in_step, self._pack_sizes[in_step])
+        else:
+            name = copy_name(in_step, extent.size, int.from_bytes(checksum, "little"))
+        if copy := self.copies.find(name):
+            try:
+                return read(self.copies.store, copy)
+            except (DamagedCheckpoint, StorageError):
+                self.copies.discard(name)
+        data = read_from_run()
+        if self.keep_copies_in and not leaf.packed:
+            self.keep_copies_in.add(name, memory[: extent.size].data)
+        return data
 
     def retained_bytes(self, largest_piece: int) -> int:
         windows = self.store.threads * _PACK_WINDOW
         return min(windows, self.store.threads * max(self._pack_sizes.values(), default=0))
 
-    def _read_packed(self, key: str, extent: Extent) -> np.ndarray:
+    def _read_packed(self, store: Store, key: str, size: int, extent: Extent) -> np.ndarray:
         window = self._window
         if window.key != key or not window.start <= extent.start <= window.start + len(window.data) - extent.size:
-            size = self._pack_sizes[key]
             start = 0 if size < _PACK_WINDOW else extent.start
             wanted = max(_PACK_WINDOW, extent.size + 1)  # the spare byte shows up a pack that is too long
             window.key, window.start, window.data = (
                 "",
                 start,
-                np.frombuffer(self.store.read(key, start, wanted), np.uint8),
+                np.frombuffer(store.read(key, start, wanted), np.uint8),
             )
             if len(window.data) != min(wanted, size - start):
                 raise chunks.ChunkFault(

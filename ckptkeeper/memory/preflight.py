@@ -4,12 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from ckptkeeper.errors import InsufficientMemory
 from ckptkeeper.format.contents import Leaf
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.memory.limits import Limit, read_limits
 from ckptkeeper.memory.processes import Peer
-from ckptkeeper.memory.projection import Budget, Compression, Demand, Projection, project
+from ckptkeeper.memory.projection import LOCAL_DISK_BYTES_PER_SECOND, Budget, Compression, Demand, Projection, project
 from ckptkeeper.storage import Space, Store
+from ckptkeeper.storage.scratch import Scratch
+from ckptkeeper.units import MiB
+
+_WORTH_TIMING = 64 * MiB
 
 
 class MemorySettings(Protocol):
@@ -40,15 +45,29 @@ def reading_demand(checkpoint: Checkpoint, arrays: Sequence[tuple[str, Leaf]]) -
 class Preflight:
     """Projects saves and restores on one store, with fresh readings each time."""
 
-    def __init__(self, store: Store, settings: MemorySettings, peers: Callable[[], Sequence[Peer]] = tuple) -> None:
-        self.store, self._settings, self._peers = store, settings, peers
+    def __init__(
+        self,
+        store: Store,
+        settings: MemorySettings,
+        peers: Callable[[], Sequence[Peer]] = tuple,
+        scratch: Scratch | None = None,
+        *,
+        only_looks: bool = False,
+    ) -> None:
+        self.store, self._settings, self._peers, self.scratch = store, settings, peers, scratch
+        self._only_looks = only_looks
         self.save_seconds: float | None = None
-        self._bytes_per_second: float | None = None
+        self.bytes_per_second: float | None = None
+        self._spool_bytes_per_second = LOCAL_DISK_BYTES_PER_SECOND
 
     def learn(self, size: int, seconds: float | None) -> None:
         """Takes the storage's speed from a step that was saved."""
         if seconds:
-            self.save_seconds, self._bytes_per_second = seconds, size / seconds
+            self.save_seconds, self.bytes_per_second = seconds, size / seconds
+
+    def learn_scratch(self, size: int, seconds: float) -> None:
+        if size >= _WORTH_TIMING and seconds:
+            self._spool_bytes_per_second = size / seconds
 
     @property
     def compresses(self) -> bool:
@@ -58,9 +77,28 @@ class Preflight:
         return read_limits(self._settings.memory_limit, self._peers())
 
     def save(self, demand: Demand) -> Projection:
+        return self._unless_scratch_is_in_the_way(lambda: self._save(demand))
+
+    def restore(self, path: str, demand: Demand) -> Projection:
+        budget, threads = self._settings.host_budget, self.store.threads
+        return self._unless_scratch_is_in_the_way(
+            lambda: project("restore", path, demand, self.limits(), Space(), budget, threads)
+        )
+
+    def _unless_scratch_is_in_the_way(self, work_out: Callable[[], Projection]) -> Projection:
+        """Copies that take memory, or the run's own disk, are given up before they cause a refusal."""
+        projection = work_out()
+        if not self.scratch or self._only_looks or projection.ok:
+            return projection
+        room = self.scratch.room()
+        lacks_memory = isinstance(projection.refusal, InsufficientMemory)
+        is_in_the_way = room.in_memory if lacks_memory else room.shared_with_run is not None
+        return work_out() if is_in_the_way and self.scratch.give_back() else projection
+
+    def _save(self, demand: Demand) -> Projection:
         store, settings = self.store, self._settings
         demand = replace(demand, chunk_copies=demand.chunk_copies + store.copies, compresses=self.compresses)
-        return project(
+        projection = project(
             "save to",
             store.url,
             demand,
@@ -68,9 +106,8 @@ class Preflight:
             store.space(),
             settings.host_budget,
             store.threads,
-            self._bytes_per_second,
+            self.bytes_per_second,
             settings.grace,
+            self.scratch.room() if self.scratch and not demand.skips_scratch else None,
         )
-
-    def restore(self, path: str, demand: Demand) -> Projection:
-        return project("restore", path, demand, self.limits(), Space(), self._settings.host_budget, self.store.threads)
+        return replace(projection, spool_bytes_per_second=self._spool_bytes_per_second)

@@ -7,6 +7,8 @@ from typing import Literal
 from ckptkeeper.errors import InsufficientDisk, InsufficientMemory
 from ckptkeeper.memory.limits import Limit
 from ckptkeeper.storage import Space
+from ckptkeeper.storage.local import LocalStore
+from ckptkeeper.storage.scratch import ScratchRoom
 from ckptkeeper.threads import CORES
 from ckptkeeper.units import GiB, KiB, MiB, format_duration, format_size
 
@@ -24,6 +26,10 @@ _ACCELERATOR_COPIES = 2  # of a chunk in the pinned pool, which grows in blocks 
 _LEAF_METADATA = 7 * KiB  # measured for each leaf: 3.5 KiB in a save, and 6.5 KiB in a resume
 _CODEC_MEMORY = 4 * MiB  # the blocks and tables that compressing one chunk takes
 _COPY_SECONDS = 0.1 / 1e9  # for a byte, into fresh host memory
+_LONG_WAIT_SECONDS = 5.0
+
+LOCAL_DISK_BYTES_PER_SECOND = 1e9
+"""What a scratch disk is taken to manage, until a save has measured it."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Demand:
     """How many of the leaves have no files of their own."""
     compression_gain: int = 0
     """How much of `stored_bytes` compression saves. It is estimated only if the step would not fit otherwise."""
+    skips_scratch: bool = False
 
     def placed(self, resident: int, on_accelerator: bool) -> "Demand":
         """This demand, for arrays that will take `resident` more bytes of host memory, or are on an accelerator."""
@@ -86,6 +93,24 @@ class Projection:
     grace: float | None = None
     workspaces: int = 0
     """How many chunks may be compressed, or packs of small arrays be filled, at once."""
+    scratch: ScratchRoom | None = None
+    """With `bytes` cut to what this save may use."""
+    spool_threads: int = 0
+    """How many chunks may be on their way to scratch at once. They take memory beside the chunks in flight."""
+    spool_bytes_per_second: float = LOCAL_DISK_BYTES_PER_SECOND
+
+    @property
+    def scratch_room(self) -> int:
+        return self.scratch.bytes if self.scratch else 0
+
+    @property
+    def scratch_memory(self) -> int:
+        return self.scratch_room if self.scratch and self.scratch.in_memory else 0
+
+    @property
+    def spooled_room(self) -> int:
+        """How much may wait in scratch for the background writer."""
+        return self.scratch_room if self.spool_threads else 0
 
     @property
     def working_bytes(self) -> int:
@@ -103,6 +128,8 @@ class Projection:
             + working
             + _workspace_bytes(self.demand, self.chunk_bytes, self.workspaces)
             + self.staged_bytes
+            + self.spool_threads * _working_set(self.demand, self.chunk_bytes, 1)
+            + self.scratch_memory
         )
 
     @property
@@ -131,11 +158,38 @@ class Projection:
     @property
     def stall_seconds(self) -> float | None:
         """How long the train loop waits, without spare device memory. None if that depends on an unknown speed."""
-        direct = max(0, self.demand.bytes - self.staged_bytes)
-        copying = min(self.demand.bytes, self.staged_bytes) * _COPY_SECONDS
+        staged, direct = min(self.demand.bytes, self.staged_bytes), self._direct_bytes
+        copying = max(staged * _COPY_SECONDS, (self.demand.bytes - staged - direct) / self.spool_bytes_per_second)
         if not direct:
             return copying
         return max(copying, direct / self.bytes_per_second) if self.bytes_per_second else None
+
+    @property
+    def _direct_bytes(self) -> int:
+        return max(0, self.demand.bytes - self.staged_bytes - self.spooled_room)
+
+    @property
+    def advice(self) -> str | None:
+        """What would shorten a long stall."""
+        return self.advice_for(self._direct_bytes, self.bytes_per_second)
+
+    def advice_for(self, direct_bytes: int, bytes_per_second: float | None) -> str | None:
+        """The same, for a save that writes so much direct, at such a speed."""
+        if not bytes_per_second or 2 * bytes_per_second > self.spool_bytes_per_second:
+            return None
+        if direct_bytes / bytes_per_second < _LONG_WAIT_SECONDS:
+            return None
+        wait = (
+            f"Training waits about {format_duration(direct_bytes / bytes_per_second)} at each save for {self.path}, "
+            f"which takes {format_size(bytes_per_second)} a second."
+        )
+        if not self.scratch:
+            return f"{wait} With scratch= set to a folder on a fast local disk, it would wait only for that disk."
+        remedy = "Free some space there, or raise scratch_budget, which by default leaves a fifth of the disk free."
+        if self.scratch.in_memory:
+            remedy = "It is on tmpfs, which counts as memory: give a folder on a disk."
+        room = f"The scratch folder {self.scratch.path} has room for {format_size(self.scratch_room)}"
+        return f"{wait} {room}, and {format_size(direct_bytes)} does not fit. {remedy}"
 
     @property
     def warnings(self) -> list[str]:
@@ -206,10 +260,18 @@ class Projection:
             free = "no known limit" if self.space.bytes is None else f"{format_size(self.space.bytes)} free"
             stall = self.stall_seconds
             rows.append(("storage", f"{format_size(self.disk_bytes)} needed, {free}"))
+            if self.scratch_summary:
+                rows.append(("scratch", self.scratch_summary))
             rows.append(("expected stall", "set by the disk's speed" if stall is None else format_duration(stall)))
         width = max(len(name) for name, _ in rows)
         verdict = str(self.refusal or f"OK to {self.action} {self.path}.")
-        return "\n".join([*(f"{name:<{width}}  {value}" for name, value in rows), *self.warnings, verdict])
+        remarks = filter(None, [*self.warnings, self.advice, verdict])
+        return "\n".join([*(f"{name:<{width}}  {value}" for name, value in rows), *remarks])
+
+    @property
+    def scratch_summary(self) -> str | None:
+        where = self.scratch and self.scratch.path + ", which counts as memory" * self.scratch.in_memory
+        return where and f"room for {format_size(self.scratch_room)} in {where}"
 
 
 def project(
@@ -222,6 +284,7 @@ def project(
     threads: int,
     bytes_per_second: float | None = None,
     grace: float | None = None,
+    scratch: ScratchRoom | None = None,
 ) -> Projection:
     """Spends the budget on chunks in flight, then on workspaces, and then on copies that let a save return early."""
     fixed = ALLOWANCE + _LEAF_METADATA * demand.leaves + demand.resident
@@ -245,9 +308,29 @@ def project(
         workspaces -= 1
     spare = max(0, spare - _workspace_bytes(demand, chunk, workspaces))
     staged = min(spare, _staging_for(demand)) if demand.stored_bytes else 0
-    return Projection(
+    projection = Projection(
         action, path, demand, limits, space, budget, chunk, threads, staged, fixed, bytes_per_second, grace, workspaces
     )
+    return _with_scratch(projection, scratch, room, spare - staged) if scratch else projection
+
+
+def _with_scratch(projection: Projection, scratch: ScratchRoom, room: int, unspent: int) -> Projection:
+    """`room` is the free memory beyond the fixed part, and `unspent` is what the host budget still has."""
+    demand, staged = projection.demand, projection.staged_bytes
+    beyond_budget = max(0, room * 3 // 4 - projection.budget)
+    if scratch.shared_with_run is not None:
+        scratch = scratch._replace(bytes=max(0, min(scratch.bytes, scratch.shared_with_run - projection.disk_bytes)))
+    if scratch.in_memory:
+        allowed = unspent + beyond_budget * scratch.was_asked_for
+        scratch = scratch._replace(bytes=min(scratch.bytes, allowed, _staging_for(demand)))
+    threads = 0
+    if scratch.bytes and staged < _staging_for(demand):
+        each = max(1, _working_set(demand, projection.chunk_bytes, 1))
+        # Like the least working set, the first buffers are had even under a budget of nothing.
+        least = min(beyond_budget - scratch.in_memory * scratch.bytes, max(each, 2 * SMALLEST_CHUNK))
+        threads = min(LocalStore.threads, max(staged // 2, least) // each)
+        staged = max(0, staged - threads * each)
+    return replace(projection, scratch=scratch, spool_threads=threads, staged_bytes=staged)
 
 
 def _staging_for(demand: Demand) -> int:

@@ -133,6 +133,7 @@ def restore(
     If their checkpoints `may_differ`, no array may span processes.
     """
     path, foreign, flat = checkpoint.path, not checkpoint.checksummed, isinstance(checkpoint, SafetensorsCheckpoint)
+    checkpoint.copies = preflight.scratch.copies() if preflight.scratch else None
     request = Request(
         path,
         checkpoint.items,

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptkeeper.arrays.tracking import SavedStates, Tracker, read_states
 from ckptkeeper.errors import StateMismatch
@@ -28,10 +29,20 @@ from ckptkeeper.storage import Store
 log = logging.getLogger("ckptkeeper")
 
 
+class Resumed(NamedTuple):
+    state: Any
+    step: Step | None = None
+    """None in an empty run."""
+    stored: Mapping[str, Item] = {}
+
+
 class Resumer:
     """A Keeper's reads. Only the primary process has a `writer`."""
 
-    def __init__(self, store: Store, writer: Writer | None, cluster: Cluster, preflight: Preflight) -> None:
+    def __init__(
+        self, store: Store, writer: Writer | None, cluster: Cluster, preflight: Preflight, links: bool
+    ) -> None:
+        self._links = links
         self._store, self._writer, self._cluster, self._preflight = store, writer, cluster, preflight
         self._run = writer.run if writer else Run(store)
         if cluster.processes > 1:
@@ -39,8 +50,8 @@ class Resumer:
         self._unchecked: tuple[Target, Options] | None = None
         """What the last resume was given, until a save has been compared with it. It holds no array."""
 
-    def resume(self, handed_over: list[Any], options: Options, tracker: Tracker) -> tuple[Any, int | None]:
-        """Returns the newest intact step's state and number, or in an empty run the initial state and None.
+    def resume(self, handed_over: list[Any], options: Options, tracker: Tracker) -> Resumed:
+        """Restores the newest intact step, or in an empty run returns the initial state.
 
         `init` is taken out of `handed_over`, so that no caller's frame keeps it alive during the restore.
         """
@@ -48,14 +59,14 @@ class Resumer:
         if self._cluster.on_primary("any step", self._has_steps):
             target = initial.target_of(init, keep_function=options.partial) if is_initializer(init) else Target(init)
             del init
-            state, number = self._resume_newest(target, options, tracker)
+            resumed = self._resume_newest(target, options, tracker)
         else:
             state = init() if is_initializer(init) else init
-            target, state, number = Target(state), initial.placed(state, options.shardings), None
+            target, resumed = Target(state), Resumed(initial.placed(state, options.shardings))
             tracker.forget_saved()
         target.release()
         self._unchecked = target, options
-        return state, number
+        return resumed
 
     def restore(self, target: Any, step: StepChoice, subtree: str | None, options: Options) -> tuple[Any, int]:
         """Returns one step's state and number. Never falls back to another step."""
@@ -95,19 +106,24 @@ class Resumer:
             self._writer.check_fresh_start()
         return bool(steps)
 
-    def _resume_newest(self, target: Target, options: Options, tracker: Tracker) -> tuple[Any, int | None]:
+    def _resume_newest(self, target: Target, options: Options, tracker: Tracker) -> Resumed:
         """Damaged steps are set aside only once an intact one is restored."""
         cluster = self._cluster
 
-        def read(checkpoint: Checkpoint) -> tuple[Any, SavedStates]:
+        def read(checkpoint: Checkpoint) -> tuple[Any, SavedStates, Mapping[str, Item]]:
             tracked = read_states(checkpoint, cluster.process, cluster.processes)  # first, so the preflight sees them
-            return restore(checkpoint, target, options, self._preflight, cluster, resuming=True), tracked
+            checkpoint.keep_copies_in = filling
+            state = restore(checkpoint, target, options, self._preflight, cluster, resuming=True)
+            return state, tracked, checkpoint.items
 
-        found = read_step(self._run, None, read, fall_back=True, cluster=cluster)
-        state, tracked = found.value
+        # No later save writes the chunks that it links, so they are copied into scratch as they are read.
+        scratch = self._preflight.scratch
+        with scratch.topping_up() if scratch and self._links else nullcontext() as filling:
+            found = read_step(self._run, None, read, fall_back=True, cluster=cluster)
+        state, tracked, stored = found.value
         cluster.agree("tracked", partial(tracker.restore, tracked))
         cluster.on_primary("settle", partial(self._finish_resume, found.step))
-        return state, found.step.step
+        return Resumed(state, found.step, stored)
 
     def _finish_resume(self, resumed: Step) -> None:
         """Sets aside the steps that a fallback passed over, and records the resume."""

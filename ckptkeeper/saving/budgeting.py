@@ -40,15 +40,15 @@ class Budgeter:
         self._held_on_device: Counter[Hashable] = Counter()
         self._written_bytes_per_second = 0.0
         self._last_save_at: float | None = None
-        self.accelerator_is_warm = self._warned = False
+        self.accelerator_is_warm = self._warned = self._advised = False
         self.preparer, self.speeds = staging.Preparer(), Speeds()
         self.encoding = Encoding(settings.compression, settings.link_unchanged and preflight.store.can_link)
         self.untrained = {0}
         """Steps at which no train step has run yet, so that its peak device memory is unknown."""
 
-    def project(self, state: FlatState, tracked_bytes: int = 0) -> Projection:
+    def project(self, state: FlatState, tracked_bytes: int = 0, *, skip_scratch: bool = False) -> Projection:
         """The preflight of a save. Before it refuses one, it frees what memory and disk it can."""
-        demand = self._demand(state, tracked_bytes)
+        demand = dataclasses.replace(self._demand(state, tracked_bytes), skips_scratch=skip_scratch)
         projection = self._preflight.save(demand)
         if isinstance(projection.refusal, InsufficientMemory) and self.preparer.holds_memory:
             self.preparer.give_back()
@@ -77,6 +77,8 @@ class Budgeter:
     def learn(self, projection: Projection, written: Written, seconds: float) -> None:
         """Takes from a committed save what the next can use."""
         self._preflight.learn(projection.demand.stored_bytes, seconds - written.avoidable_seconds)
+        self._preflight.learn_scratch(written.bytes_by_place["scratch"], written.spool_seconds)
+        self._advise(projection, written)
         self._held_on_device |= Counter(written.held_on_device)
         self._written_bytes_per_second = written.bytes_per_second
         self._prepare_for(projection.demand, written.chunks)
@@ -89,9 +91,20 @@ class Budgeter:
         places = place([(chunk.size, chunk.device) for chunk in own], Room(0, rooms, math.inf, sys.maxsize))
         for batch, _ in copy_batches([chunk for chunk, where in zip(own, places, strict=True) if where == "device"]):
             batch.prepare()
-        try_start(lambda: [fetching.fetcher_for(one) for one in accelerators])
+        if accelerators:
+            try_start(lambda: [fetching.fetcher_for(one) for one in accelerators])
         self._last_save_at = time.monotonic()
         self._prepare_for(self._demand(state), own)
+
+    def _advise(self, projection: Projection, written: Written) -> None:
+        """Says once what would have spared the train loop a long wait for the storage."""
+        speed = self._preflight.bytes_per_second
+        advice = (
+            None if projection.demand.skips_scratch else projection.advice_for(written.bytes_by_place["direct"], speed)
+        )
+        if advice and not self._advised:
+            self._advised = True
+            log.warning("%s", advice)
 
     def _room(self, projection: Projection, accelerators: Sequence[devices.Device]) -> Room:
         host = staging.without_padding(projection.staged_bytes)
@@ -99,12 +112,12 @@ class Budgeter:
         rooms = {one: device_room(devices.memory_stats(one), budget, held[one]) for one in accelerators}
         bus = min((fetching.fetcher_for(one).drain_bytes_per_second for one in rooms if rooms[one]), default=0)
         if not bus:
-            return Room(host)
+            return Room(host, scratch=projection.spooled_room)
         evacuation = min(bus / 2, _EVACUATED_BYTES_PER_SECOND * min(CORES, projection.threads))
         # Should the storage stall, what was left to it must still fit in the memory that is free beyond the budget.
         beyond_budget = (projection.binding.share - projection.fixed_bytes) * 9 // 10 - projection.budget
         storage = min(int(self._written_bytes_per_second * _STORAGE_SECONDS), beyond_budget)
-        return Room(host, rooms, evacuation, max(0, storage))
+        return Room(host, rooms, evacuation, max(0, storage), projection.spooled_room)
 
     def _prepare_for(self, demand: Demand, own: Sequence[Chunk]) -> None:
         """Has staging memory prepared for a next save of chunks like these."""
@@ -112,7 +125,7 @@ class Budgeter:
         accelerators = list({device for _, device in sizes} - {None})
 
         def forecast() -> staging.Forecast:
-            projection = self._preflight.save(dataclasses.replace(demand, cold_accelerator=False))
+            projection = self._preflight.save(dataclasses.replace(demand, cold_accelerator=False, skips_scratch=False))
             places = place(sizes, self._room(projection, accelerators))
             staged = [size for (size, _), where in zip(sizes, places, strict=True) if where == "host"]
             staged.sort(key=lambda size: size < SMALL_CHUNK)  # as they are written

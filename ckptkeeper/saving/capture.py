@@ -5,6 +5,7 @@ when the writer takes it.
 """
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,16 +21,18 @@ from ckptkeeper.saving.evacuation import DeviceCopies
 from ckptkeeper.saving.job import Job
 from ckptkeeper.saving.placement import SMALL_CHUNK, Place, Room, footprint, place
 from ckptkeeper.saving.plan import Plan, copy_batches
+from ckptkeeper.saving.spool import Spool
+from ckptkeeper.storage.scratch import Filling
 from ckptkeeper.threads import CORES, Task, map_parallel, try_start
 
 
 @contextmanager
-def capture(plan: Plan, job: Job, allocate: staging.Allocator) -> Iterator["Captured"]:
+def capture(plan: Plan, job: Job, allocate: staging.Allocator, scratch: Filling | None) -> Iterator["Captured"]:
     """Releases the job's caller as soon as it can. On leaving, all copies and threads are gone."""
     captured = None
     try:
-        captured = Captured(plan, job, allocate)
-        captured.copy_to_host()
+        captured = Captured(plan, job, allocate, scratch)
+        captured.start_copying()
         yield captured
     except BaseException as error:
         job.cancel(error)
@@ -44,7 +47,7 @@ def capture(plan: Plan, job: Job, allocate: staging.Allocator) -> Iterator["Capt
 class Captured:
     """Hands the writer each chunk's bytes, from wherever they are."""
 
-    def __init__(self, plan: Plan, job: Job, allocate: staging.Allocator) -> None:
+    def __init__(self, plan: Plan, job: Job, allocate: staging.Allocator, scratch: Filling | None) -> None:
         self.plan, self._job = plan, job
         self._threads, room = min(CORES, plan.budget.threads), plan.budget.room
         self.places = plan.places | _copy_on_devices(plan, job)
@@ -53,27 +56,33 @@ class Captured:
         files = zip(staged, staging.lay_out([chunk.size for chunk in staged], allocate), strict=True)
         self._staged = {chunk: file for chunk, file in files if file is not None}
         self.places |= {chunk: "direct" for chunk in staged if chunk not in self._staged}
+        spooled = in_writing_order(self.places, "scratch")
+        self._spool = Spool(spooled, scratch) if scratch and spooled else None
+        self.places |= {chunk: "direct" for chunk in spooled if not (self._spool and chunk in self._spool)}
+        spooled = in_writing_order(self.places, "scratch")
         direct, held = in_writing_order(self.places, "direct"), in_writing_order(self.places, "device")
-        self.order = [*direct, *held, *self._staged]
-        """In which to write: first what the caller waits for, and then what takes up the device."""
+        self.order = [*direct, *held, *self._staged, *spooled]
+        """In which to write: first what the caller waits for, and then what takes up the dearest memory."""
         self.held_on_device: Counter[Hashable] = Counter()
         for chunk in held:
             self.held_on_device[chunk.device] += chunk.size
         host_left = room.host - sum(footprint(chunk.size) for chunk in self._staged)
         self._on_device = DeviceCopies(held, host_left, room.evacuation_bytes_per_second, self._threads, job)
         self._changed = threading.Condition()
-        self._uncopied = set(self._staged)
-        self._uncaptured = {*direct, *self._staged}
+        self._uncopied = {*self._staged, *spooled}
+        self._uncaptured = {*direct, *self._uncopied}
         self._kept: list[np.ndarray] = []
         self._buffer = chunks.ThreadBuffer()
         self._copier: Task | None = None
+        self._spooler: Task | None = None
+        self.spool_seconds = 0.0
 
     @property
     def device_needs_writer(self) -> bool:
         return self._on_device.need_writer
 
-    def copy_to_host(self) -> None:
-        """Starts the copies to the host, and returns once the writer has something to do."""
+    def start_copying(self) -> None:
+        """Starts the copies to the host and to scratch, and returns once the writer has something to do."""
         staged = list(self._staged)
         # Small chunks are all Python's work, which more threads only slow down.
         threads = min(self._threads, sum(chunk.size >= SMALL_CHUNK for chunk in staged))
@@ -83,6 +92,10 @@ class Captured:
             self._copier = try_start(lambda: self._stage_all(staged, threads))
         if not self._copier:
             self._stage_all(staged, 0)
+        if self._spool:
+            self._spooler = try_start(self._spool_all)
+            if not self._spooler:
+                self._spool_all()
         for first in self.order[:1]:
             self._wait_for_copy(first)
 
@@ -94,6 +107,8 @@ class Captured:
             self._kept.append(file)  # unmapping would hold up the page faults of the copies that the caller waits for
         if file is None:
             file = self._on_device.take(chunk)
+        if file is None and self._spool and chunk in self._spool:
+            file = self._spool.take(chunk, self._buffer)
         if file is None:
             file = self._buffer.take(chunk.size)
             chunk.fill(file)
@@ -103,8 +118,10 @@ class Captured:
         return file
 
     def close(self) -> None:
-        if self._copier:
-            self._copier.join()
+        for task in filter(None, (self._copier, self._spooler)):
+            task.join()
+        if self._spool:
+            self._spool.close()
         self._on_device.close()
         self._staged, self._kept, self._buffer = {}, [], chunks.ThreadBuffer()
 
@@ -120,6 +137,26 @@ class Captured:
         chunk.fill(self._staged[chunk])
         if chunk.size >= SMALL_CHUNK:  # the writers would slow the copying of small ones, so those wait for the last
             self._mark_captured([chunk])
+
+    def _spool_all(self) -> None:
+        spooled, buffer, began = in_writing_order(self.places, "scratch"), chunks.ThreadBuffer(), time.monotonic()
+        try:
+            map_parallel(lambda chunk: self._spool_one(chunk, buffer), spooled, self.plan.budget.spool_threads)
+        except BaseException as error:
+            self._job.cancel(error)
+            self._mark_captured(spooled)
+        self.spool_seconds = time.monotonic() - began
+
+    def _spool_one(self, chunk: Chunk, buffer: chunks.ThreadBuffer) -> None:
+        assert self._spool
+        self._job.check()
+        if self._spool.put(chunk, buffer):
+            self._mark_captured([chunk])
+            return
+        with self._changed:
+            self.places[chunk] = "direct"
+            self._uncopied.discard(chunk)
+            self._changed.notify_all()
 
     def _mark_captured(self, captured: list[Chunk]) -> None:
         with self._changed:
@@ -161,7 +198,7 @@ def _copy_on_devices(plan: Plan, job: Job) -> dict[Chunk, Place]:
         with _unless_out_of_memory(group, failed):
             for chunk, copy in zip(group, jax.block_until_ready(copies), strict=True):
                 chunk.use_copy(copy)
-    return _place_on_host(failed, plan) if failed else {}
+    return _place_off_device(failed, plan) if failed else {}
 
 
 @contextmanager
@@ -174,10 +211,11 @@ def _unless_out_of_memory(group: Sequence[Chunk], failed: list[Chunk]) -> Iterat
         failed += group
 
 
-def _place_on_host(failed: list[Chunk], plan: Plan) -> dict[Chunk, Place]:
+def _place_off_device(failed: list[Chunk], plan: Plan) -> dict[Chunk, Place]:
     used: Counter[Place] = Counter()
     for chunk in plan.places.keys() - failed:
         used[plan.places[chunk]] += footprint(chunk.size)
     room = plan.budget.room
     host_left = room.host - used["host"] - max(0, used["device"] - room.storage)
-    return dict(zip(failed, place([(chunk.size, None) for chunk in failed], Room(host_left)), strict=True))
+    left = Room(host_left, scratch=room.scratch - used["scratch"])
+    return dict(zip(failed, place([(chunk.size, None) for chunk in failed], left), strict=True))

@@ -41,7 +41,7 @@ class Job:
         self.holds_up_next_save = False
         self.progress: Callable[[int], object] | None = None
         """Is told how many bytes of the state each written file holds."""
-        self._is_preempted = is_preempted
+        self.is_preempted = is_preempted
 
     def run(self, work: Callable[[], None]) -> bool:
         """Starts `work`, and returns True once it has released the caller, or False if it ended without that."""
@@ -80,7 +80,7 @@ class Job:
     @property
     def is_urgent(self) -> bool:
         """Whether every moment that it takes is lost to training, or to a preemption's grace."""
-        return self.holds_up_next_save or self._is_preempted()
+        return self.holds_up_next_save or self.is_preempted()
 
     @property
     def caller_is_waiting(self) -> bool:

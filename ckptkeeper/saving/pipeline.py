@@ -15,6 +15,7 @@ from ckptkeeper.saving.links import Links
 from ckptkeeper.saving.plan import Budget, plan
 from ckptkeeper.saving.write import Written, write
 from ckptkeeper.storage import Store, join
+from ckptkeeper.storage.scratch import Filling, copy_name
 
 Files = dict[str, tuple[int, int]]
 """The size and checksum of each file, by its key in the folder."""
@@ -42,6 +43,7 @@ def write_items(
     write_more: Callable[[], Files] | None = None,
     allocate: staging.Allocator = staging.allocate_fresh,
     speeds: Speeds | None = None,
+    scratch: Filling | None = None,
 ) -> Share:
     """Runs the stages `plan`, `capture` and `write` for this process's share of `state`.
 
@@ -55,8 +57,11 @@ def write_items(
             files |= job.ask_caller(partial(store_files, store, folder, item, callback))()
     if write_more:
         files |= job.ask_caller(write_more)()
-    with capture(plan(state, folder, budget, job, process, processes, links), job, allocate) as captured:
-        written = write(captured, store, folder, job, process, speeds or Speeds())
+    planned = plan(state, folder, budget, job, process, processes, links)
+    if scratch:
+        scratch.keep(copy_name(chunk.key, chunk.stored_size, chunk.checksum) for chunk in planned.linked)
+    with capture(planned, job, allocate, scratch) as captured:
+        written = write(captured, store, folder, job, process, speeds or Speeds(), scratch)
     own = [*written.linked, *written.chunks]
     part = Part(rows_of(own), files, links.written(folder) if links else [])
     keys = [*files, *written.keys, *(chunk.key for chunk in written.linked)]

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from ckptkeeper.memory.projection import Budget
 from ckptkeeper.units import KiB, MiB
 
-Place = Literal["device", "host", "direct"]
+Place = Literal["device", "host", "scratch", "direct"]
 
 SMALL_CHUNK = MiB
 """Moving a smaller chunk takes as long as moving one of this size: the time goes into calls, not bytes."""
@@ -25,6 +25,7 @@ class Room(NamedTuple):
     """How fast copies can be moved from all devices together to the host."""
     storage: int = 0
     """How much of the device copies the storage will take in time. Host room is set aside for the rest."""
+    scratch: int = 0
 
 
 def device_room(stats: Mapping[str, int] | None, budget: Budget, held_before: int = 0) -> int:
@@ -60,6 +61,7 @@ def place(chunks: Sequence[tuple[int, Hashable]], room: Room, small_on_device: b
     """
     places: list[Place] = ["direct"] * len(chunks)
     host_left, storage_left, device_left = room.host, room.storage, dict(room.devices)
+    scratch_left = room.scratch
     movable_left = room.evacuation_bytes_per_second * EVACUATION_SECONDS
     # Small files cost the disk the most time for their size, so they are the first to be put off.
     for index in sorted(range(len(chunks)), key=lambda index: chunks[index][0]):
@@ -78,10 +80,16 @@ def place(chunks: Sequence[tuple[int, Hashable]], room: Room, small_on_device: b
         elif fits_host:
             places[index] = "host"
             host_left -= in_memory
+        elif whole_pages(size) <= scratch_left:
+            places[index] = "scratch"
+            scratch_left -= whole_pages(size)
     return places
 
 
 def footprint(size: int) -> int:
     """What a chunk takes in host memory. Large ones fill whole pages, so that each starts on one, for O_DIRECT."""
-    unit = mmap.PAGESIZE if size >= 128 * KiB else 64
-    return -(-size // unit) * unit
+    return whole_pages(size) if size >= 128 * KiB else size + -size % 64
+
+
+def whole_pages(size: int) -> int:
+    return size + -size % mmap.PAGESIZE

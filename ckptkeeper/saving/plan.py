@@ -27,12 +27,15 @@ class Budget(NamedTuple):
     """How many chunks may be compressed, or packs be filled, at once."""
     stalls_training: bool = True
     """False if the caller has chosen to wait for the whole save."""
+    spool_threads: int = 0
+    """How many chunks may be on their way to scratch at once."""
 
     @classmethod
     def of(cls, projection: Projection, room: Room, encoding: Encoding) -> "Budget":
         if projection.demand.compression_gain:  # it fits on the disk only once compressed
             encoding = encoding._replace(compression="max")
-        return cls(projection.chunk_bytes, projection.threads, room, encoding, max(1, projection.workspaces))
+        budget = cls(projection.chunk_bytes, projection.threads, room, encoding, max(1, projection.workspaces))
+        return budget._replace(spool_threads=projection.spool_threads)
 
 
 class Plan(NamedTuple):

@@ -23,7 +23,7 @@ class SaveReport:
     duration_seconds: float
     """From the end of those waits until the step was durable."""
     bytes_by_place: dict[str, int]
-    """How much was `linked`, copied on the `device`, copied on the `host`, or written `direct`."""
+    """How much was `linked`, copied on the `device`, on the `host` or to `scratch`, or written `direct`."""
     peak_memory_bytes: int
     """The most that the process's resident memory rose during the save."""
     projected_memory_bytes: int

@@ -21,8 +21,7 @@ from ckptkeeper.hosts.cluster import Cluster
 from ckptkeeper.memory.processes import own_memory
 from ckptkeeper.memory.projection import LARGEST_CHUNK, Projection
 from ckptkeeper.run.metrics import check_metrics, flatten_metrics
-from ckptkeeper.run.opening import open_step
-from ckptkeeper.run.run import Run
+from ckptkeeper.run.step import Step
 from ckptkeeper.run.writer import Draft, Writer
 from ckptkeeper.saving import uniformity
 from ckptkeeper.saving.assembly import Part
@@ -35,6 +34,7 @@ from ckptkeeper.saving.links import LinkAdvice, Links
 from ckptkeeper.saving.pipeline import Share, write_items
 from ckptkeeper.saving.reports import SaveHandle, SaveReport
 from ckptkeeper.storage import Store
+from ckptkeeper.storage.scratch import Filling, Scratch
 
 log = logging.getLogger("ckptkeeper")
 
@@ -60,6 +60,7 @@ class Saver:
         writer: Writer | None,
         cluster: Cluster,
         budgeter: Budgeter,
+        scratch: Scratch | None,
         tracker: Tracker,
         settings: Settings,
         after_save: Callable[[SaveReport, Mapping[str, Item]], None],
@@ -68,7 +69,7 @@ class Saver:
     ) -> None:
         self._store, self._writer, self._cluster, self._budgeter = store, writer, cluster, budgeter
         self._tracker, self._after_save, self._save_soon = tracker, after_save, save_soon
-        self._is_preempted = is_preempted
+        self._scratch, self._is_preempted = scratch, is_preempted
         self._links = Links(store) if settings.link_unchanged else None
         self._link_advice = None if settings.link_unchanged or not cluster.is_primary else LinkAdvice(store)
         self._job: Job | None = None
@@ -83,10 +84,8 @@ class Saver:
     def holds_memory(self) -> bool:
         return bool(self.handle and not self.handle.done()) or self._budgeter.preparer.holds_memory
 
-    def save(
-        self, step: int, state: Any, metrics: Mapping[str, Any], for_orbax: OrbaxMetadata, *, urgent: bool = False
-    ) -> SaveHandle:
-        """Returns once the save no longer needs `state`. An `urgent` save is tried however short memory is."""
+    def save(self, step: int, state: Any, metrics: Mapping[str, Any], for_orbax: OrbaxMetadata) -> SaveHandle:
+        """Returns once the save no longer needs `state`. After a preemption, it is tried however short memory is."""
         called = time.monotonic()
         if self._job:
             self._job.holds_up_next_save = True
@@ -97,7 +96,7 @@ class Saver:
 
         def offer() -> tuple[int, dict[str, str]]:
             nonlocal request
-            request = self._check(step, state, metrics, for_orbax, urgent, job)
+            request = self._check(step, state, metrics, for_orbax, job)
             encoding = str(self._budgeter.encoding)
             digests = uniformity.digests(request.state) if self._cluster.processes > 1 else {}
             return request.projection.chunk_bytes, {
@@ -112,8 +111,11 @@ class Saver:
             self.wait_for_commit()
         return handle
 
-    def expect(self, state: Any, resumed: int | None) -> None:
-        """Raises if a save of the state that `resume` returns would be refused, and gets ready for that save."""
+    def expect(self, state: Any, step: Step | None, stored: Mapping[str, Item]) -> None:
+        """Raises if a save of the state that `resume` returns would be refused, and gets ready for that save.
+
+        `step` is the one that was resumed, if any, and `stored` has its items.
+        """
         flat = FlatState(state, abstract=True)
         projection = self._budgeter.project(flat)
         projection.check()
@@ -125,11 +127,8 @@ class Saver:
         self._budgeter.warm_up(flat, own)
         if self._links:
             self._links.warm_up(own)
-        if self._links and resumed is not None:
-            step = Run(self._store).listing(fresh=False).find(resumed)  # a Flax file is not listed
-            if step and step.owned and step.shared and step.nonfinite is not None:
-                stored = open_step(self._store, step.folder).items
-                self._links.resumed(own, stored, step.folder, projection.threads)
+        if self._links and step and step.owned and step.shared and step.nonfinite is not None:
+            self._links.resumed(own, stored, step.folder, projection.threads)
 
     def wait_for_commit(self) -> None:
         """Raises the error of a save that failed, once."""
@@ -154,11 +153,9 @@ class Saver:
             log.warning("These metrics are not single numbers, so they are not recorded: %s.", new)
         return numbers
 
-    def _check(
-        self, step: int, state: Any, metrics: Mapping[str, Any], for_orbax: OrbaxMetadata, urgent: bool, job: Job
-    ) -> _Request:
+    def _check(self, step: int, state: Any, metrics: Mapping[str, Any], for_orbax: OrbaxMetadata, job: Job) -> _Request:
         """Takes the state apart, and raises unless it can be saved now. Runs on the caller's thread."""
-        flat, tracked = FlatState(state), self._tracker.snapshot()
+        flat, tracked, urgent = FlatState(state), self._tracker.snapshot(), self._is_preempted()
         flat.check_savable(self._store, has_tracked=bool(tracked))
         # With an accelerator, the save is planned while the queued steps run. The first must test the device.
         if not self._budgeter.accelerator_is_warm:
@@ -167,7 +164,7 @@ class Saver:
         if self._writer:
             self._writer.check_step(step, () if urgent else names)  # a misspelt metric must not cost the last save
         memory_before = own_memory() - self._budgeter.preparer.prepared_bytes
-        projection = self._budgeter.project(flat, tracked.nbytes if tracked else 0)
+        projection = self._budgeter.project(flat, tracked.nbytes if tracked else 0, skip_scratch=urgent)
         if not (urgent and isinstance(projection.refusal, InsufficientMemory)):
             projection.check()
         for_orbax = OrbaxMetadata(*json.loads(json.dumps(for_orbax)))  # a copy: the caller may change its own
@@ -186,7 +183,9 @@ class Saver:
         """The job's work. Whatever happens, it ends with a finished handle."""
         previous, self.newest, self._job, self.handle = self.newest, draft.step, job, handle
         try:
-            share = self._write_and_commit(job, request, draft, chunk_bytes)
+            scratch = None if request.is_urgent else self._scratch
+            with scratch.filling(request.projection.scratch_room) if scratch else nullcontext() as filling:
+                share = self._write_and_commit(job, request, draft, chunk_bytes, filling)
             report = self._report(job, request, draft, share, waited)
         except BaseException as error:
             try:
@@ -205,7 +204,9 @@ class Saver:
         if self._links and not request.is_urgent and not self._links.check_some():
             self._save_soon()
 
-    def _write_and_commit(self, job: Job, request: _Request, draft: Draft, chunk_bytes: int) -> Share:
+    def _write_and_commit(
+        self, job: Job, request: _Request, draft: Draft, chunk_bytes: int, scratch: Filling | None
+    ) -> Share:
         store, writer, cluster, budgeter = self._store, self._writer, self._cluster, self._budgeter
         tracked = request.tracked
         share: Share
@@ -224,6 +225,7 @@ class Saver:
                 write_more=partial(tracked.write, store, draft.files, cluster.process) if tracked else None,
                 allocate=budgeter.preparer.allocate,
                 speeds=budgeter.speeds,
+                scratch=scratch,
             )
             if not writer:
                 store.sync(share.unsynced)

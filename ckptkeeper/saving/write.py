@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
@@ -16,8 +16,9 @@ from ckptkeeper.saving.capture import Captured
 from ckptkeeper.saving.compressing import Compressor, Haste, Speeds
 from ckptkeeper.saving.cutting import Chunk
 from ckptkeeper.saving.job import Job
-from ckptkeeper.saving.placement import SMALL_CHUNK
+from ckptkeeper.saving.placement import SMALL_CHUNK, Place
 from ckptkeeper.storage import Store, join, useful_threads
+from ckptkeeper.storage.scratch import Filling, copy_name
 from ckptkeeper.threads import map_parallel
 
 
@@ -36,19 +37,23 @@ class Written(NamedTuple):
     avoidable_seconds: float
     """How much sooner an urgent save would have been done."""
     peak_memory: int
+    spool_seconds: float
+    """How long the copying to scratch took."""
 
 
-def write(captured: Captured, store: Store, folder: str, job: Job, process: int, speeds: Speeds) -> Written:
+def write(
+    captured: Captured, store: Store, folder: str, job: Job, process: int, speeds: Speeds, scratch: Filling | None
+) -> Written:
     plan, files = captured.plan, _files(captured, process)
     size, began = sum(chunk.size for chunk in captured.order), time.monotonic()
     threads = min(plan.budget.threads, useful_threads(store, len(files), size))
-    writer = _FileWriter(captured, store, folder, job, threads, speeds)
+    writer = _FileWriter(captured, store, folder, job, threads, speeds, scratch)
     # Writes tend to end together. Spare threads have the next chunks ready by then, and need no buffer.
     has_spares = threads > 1 and all(where == "host" for where in captured.places.values())
     map_parallel(lambda key: writer.write(key, files[key]), list(files), 2 * threads if has_spares else threads)
     job.check()
 
-    by_place = {"linked": sum(chunk.leaf.data_bytes for chunk in plan.linked), "device": 0, "host": 0, "direct": 0}
+    by_place = {"linked": sum(chunk.leaf.data_bytes for chunk in plan.linked)} | dict.fromkeys(get_args(Place), 0)
     for chunk, where in captured.places.items():
         by_place[where] += chunk.leaf.data_bytes
     seconds = time.monotonic() - began
@@ -63,6 +68,7 @@ def write(captured: Captured, store: Store, folder: str, job: Job, process: int,
         bytes_per_second=size / max(seconds, plain_seconds),
         avoidable_seconds=max(0, seconds - plain_seconds) if writer.took_its_time else 0,
         peak_memory=writer.peak_memory,
+        spool_seconds=captured.spool_seconds,
     )
 
 
@@ -89,11 +95,20 @@ def _files(captured: Captured, process: int) -> dict[str, list[Chunk]]:
 class _FileWriter:
     """Writes files of chunks, from any number of threads."""
 
-    def __init__(self, captured: Captured, store: Store, folder: str, job: Job, threads: int, speeds: Speeds) -> None:
+    def __init__(
+        self,
+        captured: Captured,
+        store: Store,
+        folder: str,
+        job: Job,
+        threads: int,
+        speeds: Speeds,
+        scratch: Filling | None,
+    ) -> None:
         self._captured, self._store, self._folder, self._job, self._speeds = captured, store, folder, job, speeds
         self._budget = budget = captured.plan.budget
         self._compressor = Compressor(budget.encoding.compression, budget.workspaces, speeds)
-        self._in_flight = threading.Semaphore(threads)
+        self._in_flight, self._scratch = threading.Semaphore(threads), scratch
         self.peak_memory = own_memory()
         self.took_its_time = False
         """Whether any chunk was compressed that an urgent save might have stored as it is."""
@@ -104,7 +119,7 @@ class _FileWriter:
                 with self._compressor.workspace(sum(chunk.size for chunk in own)) as pack:
                     self._write(key, self._fill_pack(pack, own))
             else:
-                self._write(key, self._own_file(*own))
+                self._write(key, self._own_file(*own), own[0].checksum)
         except BaseException as error:
             self._job.cancel(error)  # stops the copies too
             raise
@@ -155,8 +170,10 @@ class _FileWriter:
             return Haste.URGENT
         return Haste.AWAITED if is_direct or self._job.caller_is_waiting else Haste.BACKGROUND
 
-    def _write(self, key: str, file: np.ndarray) -> None:
+    def _write(self, key: str, file: np.ndarray, checksum: int = 0) -> None:
         with self._in_flight, self._speeds.writing(len(file)):
             self._store.write(join(self._folder, key), file.data)
+        if self._scratch and not self._job.is_preempted():
+            self._scratch.add(copy_name(key, len(file), checksum), file.data)
         if len(file) >= SMALL_CHUNK or self.took_its_time:
             self.peak_memory = max(self.peak_memory, own_memory())

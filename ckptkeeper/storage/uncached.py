@@ -19,7 +19,7 @@ def read_into(descriptor: int, buffer: memoryview) -> int:
     if done < size:
         while done < size and (count := os.preadv(descriptor, [buffer[done:]], done)):
             done += count
-        _drop_from_cache(descriptor)
+        drop_from_cache(descriptor)
     return done
 
 
@@ -45,14 +45,14 @@ def append(descriptor: int, data: memoryview) -> None:
         done += os.write(descriptor, data[done:])
     if done >= _DIRECT_FROM:  # dirty pages count against the job's memory until they are written out
         os.fsync(descriptor)
-        _drop_from_cache(descriptor)
+        drop_from_cache(descriptor)
 
 
 def sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
-        _drop_from_cache(descriptor)
+        drop_from_cache(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):  # some mounts cannot sync a folder
             raise
@@ -73,6 +73,6 @@ def _transfer_directly(transfer: Callable[[int, list[memoryview]], int], descrip
         fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
 
 
-def _drop_from_cache(descriptor: int) -> None:
+def drop_from_cache(descriptor: int) -> None:
     if sys.platform == "linux":
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

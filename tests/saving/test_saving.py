@@ -71,7 +71,7 @@ def test_save_returns_before_the_write_and_the_caller_may_overwrite_everything(r
         with pytest.raises(TimeoutError):
             handle.result(0.01)
         gate.set()
-        assert handle.result().bytes_by_place == {"linked": 0, "device": 0, "host": 12008, "direct": 0}
+        assert handle.result().bytes_by_place == {"linked": 0, "device": 0, "host": 12008, "scratch": 0, "direct": 0}
     assert_same(ck.load(run), {"w": np.ones(1000), "device": jnp.ones(1000), "log": [1]})
 
 

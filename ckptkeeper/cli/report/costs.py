@@ -127,7 +127,7 @@ def _stays(survey: Survey, timeline: Timeline) -> Iterator[_Stay]:
     aside: dict[int | None, list[_Stay]] = {}
     for event in events:
         if event.kind == "save":
-            size = event.linked_bytes + event.device_bytes + event.host_bytes + event.direct_bytes
+            size = event.linked_bytes + event.device_bytes + event.host_bytes + event.scratch_bytes + event.direct_bytes
             present[event.step] = _Stay(event.time, math.inf, size, event.linked_bytes / size if size else 0.0)
         elif event.kind == "aside":
             aside.setdefault(event.step, []).append(present.pop(event.step, unknown))

@@ -28,6 +28,7 @@ class Entry(msgspec.Struct):
     linked_bytes: _Amount = 0.0
     device_bytes: _Amount = 0.0
     host_bytes: _Amount = 0.0
+    scratch_bytes: _Amount = 0.0
     direct_bytes: _Amount = 0.0
     job: _Amount | None = None
     used: _Amount | None = None
