@@ -4,7 +4,8 @@
 
 Each life of the loop resumes, trains and saves until it is killed. After each kill every step in the run is read back
 whole, and none that was committed may be missing unless the policy lets it go. At the end the state must equal, bit
-for bit, that of a loop that was never interrupted. Lives are forked from this process, which imports JAX but never
+for bit, that of a loop that was never interrupted. The loop compresses, links its frozen weights, and sends its chunks
+through scratch, which is damaged after one kill in ten. Lives are forked from this process, which imports JAX but never
 starts it, so that each takes a fraction of a second.
 """
 
@@ -38,6 +39,7 @@ from ckptkeeper.storage import open_store
 
 SAVE_EVERY, MILESTONE = 5, 100
 KEEP = ck.Keep(last=1, every=MILESTONE, archive_items="params")
+SETTINGS = {"compression": "max", "link_unchanged": True, "host_budget": 0, "scratch_budget": "16MiB"}
 PHASES = {
     "open": (Keeper, "__init__"),
     "resume": (Keeper, "resume"),
@@ -57,23 +59,26 @@ def initial_state() -> ck.Items:
     params = {
         name: rng.normal(0, 0.1, shape).astype(np.float32) for name, shape in (("a", (64, 1024)), ("b", (1024, 64)))
     }
-    return ck.Items(params=params, momentum=jax.tree.map(np.zeros_like, params))
+    frozen = rng.integers(-4, 5, (64, 1024)).astype(np.float32) / 40
+    return ck.Items(params=params, momentum=jax.tree.map(np.zeros_like, params), frozen=frozen)
 
 
-def train_step(params: Any, momentum: Any, batch: jax.Array) -> tuple[Any, Any]:
-    gradients = jax.grad(lambda p: jnp.mean((jnp.tanh(batch @ p["a"]) @ p["b"] - batch) ** 2))(params)
+def train_step(params: Any, momentum: Any, frozen: jax.Array, batch: jax.Array) -> tuple[Any, Any]:
+    gradients = jax.grad(lambda p: jnp.mean((jnp.tanh(batch @ (frozen + p["a"])) @ p["b"] - batch) ** 2))(params)
     momentum = jax.tree.map(lambda m, g: 0.9 * m + g, momentum, gradients)
     return jax.tree.map(lambda p, m: p - 0.01 * m, params, momentum), momentum
 
 
 def advance(state: ck.Items, data: np.random.Generator) -> ck.Items:
     batch = data.normal(size=(16, 64)).astype(np.float32)
-    params, momentum = jax.jit(train_step, donate_argnums=(0, 1))(state["params"], state["momentum"], batch)
-    return ck.Items(params=params, momentum=momentum)
+    params, momentum = jax.jit(train_step, donate_argnums=(0, 1))(
+        state["params"], state["momentum"], state["frozen"], batch
+    )
+    return ck.Items(params=params, momentum=momentum, frozen=state["frozen"])
 
 
 def digest(state: ck.Items) -> str:
-    leaves = jax.tree.leaves([state["params"], state["momentum"]])
+    leaves = jax.tree.leaves([state["params"], state["momentum"], state["frozen"]])
     return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).hexdigest()
 
 
@@ -81,7 +86,13 @@ def train(tell: Tell, run: Path, total: int) -> None:
     for phase, (owner, method) in PHASES.items():
         setattr(owner, method, _announced(getattr(owner, method), phase, tell))
     data = np.random.default_rng(1)
-    with Keeper(run, keep=KEEP, save_every=SAVE_EVERY) as keeper:
+
+    def on_save(report: ck.SaveReport) -> None:
+        tell("places", report.bytes_by_place)
+
+    with Keeper(
+        run, keep=KEEP, save_every=SAVE_EVERY, scratch=run.with_name("scratch"), on_save=on_save, **SETTINGS
+    ) as keeper:
         keeper.track(data=data)
         state, done = keeper.resume(initial_state())
         tell("resumed", done)
@@ -182,15 +193,25 @@ def check_run(run: Path, committed: int, checked: set[tuple[int, bool]]) -> int:
     return newest
 
 
+def scratch_files(run: Path) -> list[Path]:
+    return sorted(path for path in run.with_name("scratch").rglob("*") if path.is_file())
+
+
 def kill_loop(run: Path, kills: int, seed: int) -> dict[str, Any]:
     rng, landed, checked = random.Random(seed), Counter[str](), set[tuple[int, bool]]()
     seconds, newest, unfinished = dict.fromkeys(PHASES, 0.005), 0, 0
+    saved = Counter[str]()
     for _ in range(kills):
         phase = rng.choices(list(PHASES), weights=(1, 1, 2, 4, 3, 3, 2))[0]
         with living(train, run, sys.maxsize) as life:
             life.listen(("begin", phase), times=1 if phase in ("open", "resume") else rng.randint(1, 4))
             time.sleep(rng.uniform(0, seconds[phase] * rng.choice((1, 1, 3))))
         require(life.said("resumed") in ([], [newest]), f"it resumed from {life.said('resumed')}, not {newest}")
+        for places in life.said("places"):
+            saved.update(places)
+        if rng.random() < 0.1 and (copies := scratch_files(run)):
+            with rng.choice(copies).open("r+b") as copy:
+                copy.write(b"damage")
         began: dict[str, float] = {}
         for what, name, when in life.heard:
             if what == "begin":
@@ -207,10 +228,14 @@ def kill_loop(run: Path, kills: int, seed: int) -> dict[str, Any]:
     check_run(run, total, set())
     left = {path.name for path in run.iterdir()} - {"ckptkeeper.json", ".ckptkeeper"}
     require(left == set(map(str, [*range(MILESTONE, total, MILESTONE), total])), f"the run holds {sorted(left)}")
+    stale = {path.read_bytes() for path in scratch_files(run)}
+    stale -= {path.read_bytes() for path in (run / str(total)).rglob("*") if path.is_file()}
+    require(len(stale) <= 1, f"{len(stale)} files of older steps are left in scratch")  # the frozen one may be damaged
     return {
         "kills": kills,
         "landed_in": dict(landed),
         "left_unfinished_folders": unfinished,
+        "bytes_by_place": dict(+saved),
         "steps": total,
         "sha256": final,
     }
@@ -225,10 +250,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--folder", help="where to make the scratch run: by default, the temporary folder")
+    parser.add_argument("--folder", help="where to make the run: by default, the temporary folder")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
-        print(json.dumps(kill_loop(Path(scratch, "run"), options.kills, options.seed)))
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        print(json.dumps(kill_loop(Path(folder, "run"), options.kills, options.seed)))
 
 
 if __name__ == "__main__":

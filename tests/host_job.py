@@ -85,14 +85,20 @@ def on_last_process(target, name, replacement):
 
 def saves(run):
     process, generator = jax.process_index(), np.random.default_rng(jax.process_index())
-    with ck.Keeper(run, keep=ck.Keep(last=2), host_budget=0, link_unchanged=True) as keeper:
+    scratch = {"scratch": f"{run}-scratch-{process}", "scratch_budget": "64MiB"}  # each host has its own
+    with ck.Keeper(run, keep=ck.Keep(last=2), host_budget=0, link_unchanged=True, **scratch) as keeper:
         keeper.track(generator=generator)
         for step in (1, 2, 3):
             generator.random()
             report = keeper.save(step, state_at(step)).result()
         say(written=report.total_bytes, steps=keeper.steps())
         expected = generator.random()
+        read, read_into = [], LocalStore.read_into
+        LocalStore.read_into = lambda store, key, out: read.append((store.url, key)) or read_into(store, key, out)
         state, step = keeper.resume(abstract())
+        LocalStore.read_into = read_into
+        fetched = {key.split("/")[2] for url, key in read if url == run}
+        say(spooled=report.bytes_by_place["scratch"], fetched=sorted(fetched))
         check(state, step)
         check(keeper.restore(step=2), 2)
         assert generator.random() == expected

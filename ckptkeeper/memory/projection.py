@@ -7,7 +7,6 @@ from typing import Literal
 from ckptkeeper.errors import InsufficientDisk, InsufficientMemory
 from ckptkeeper.memory.limits import Limit
 from ckptkeeper.storage import Space
-from ckptkeeper.storage.local import LocalStore
 from ckptkeeper.storage.scratch import ScratchRoom
 from ckptkeeper.threads import CORES
 from ckptkeeper.units import GiB, KiB, MiB, format_duration, format_size
@@ -27,6 +26,7 @@ _LEAF_METADATA = 7 * KiB  # measured for each leaf: 3.5 KiB in a save, and 6.5 K
 _CODEC_MEMORY = 4 * MiB  # the blocks and tables that compressing one chunk takes
 _COPY_SECONDS = 0.1 / 1e9  # for a byte, into fresh host memory
 _LONG_WAIT_SECONDS = 5.0
+_SPOOL_THREADS = 8 if CORES >= 8 else 4  # as for a run on a local disk
 
 LOCAL_DISK_BYTES_PER_SECOND = 1e9
 """What a scratch disk is taken to manage, until a save has measured it."""
@@ -328,7 +328,7 @@ def _with_scratch(projection: Projection, scratch: ScratchRoom, room: int, unspe
         each = max(1, _working_set(demand, projection.chunk_bytes, 1))
         # Like the least working set, the first buffers are had even under a budget of nothing.
         least = min(beyond_budget - scratch.in_memory * scratch.bytes, max(each, 2 * SMALLEST_CHUNK))
-        threads = min(LocalStore.threads, max(staged // 2, least) // each)
+        threads = min(projection.threads, _SPOOL_THREADS, max(staged // 2, least) // each)
         staged = max(0, staged - threads * each)
     return replace(projection, scratch=scratch, spool_threads=threads, staged_bytes=staged)
 

@@ -8,6 +8,7 @@ FLOORS = ("raw, direct", "bare copy", "bare copy, beside raw")
 TUNED = ("Orbax, uncompressed", "Orbax, plain chunks", "Orbax, low memory")
 CODECS = ("Keeper", "Keeper, max", "Keeper, none", "Orbax")
 THROTTLED = ("Keeper", "Keeper, 256 MiB", "raw, direct")
+SCRATCH = tuple(f"Keeper, 128 MiB{more}" for more in ("", ", scratch", ", scratch, none", ", local disk"))
 ON_GPU = ("Keeper", "Keeper, no device copy", "stand-in", "Orbax", "Orbax, low memory", "raw, direct")
 
 
@@ -27,7 +28,7 @@ class Case:
     requeue_every: int | None = None
     """Closes the run after so many saves, opens it anew and resumes."""
     storage_speed: float | None = None
-    """Throttles writes to so many bytes a second."""
+    """Throttles reads and writes to so many bytes a second."""
 
 
 CASES = {
@@ -57,6 +58,7 @@ CASES = {
     ),
     "slow-float32": Case("distilgpt2 at 200 MB/s", ("real", "float32"), THROTTLED, saves=3, storage_speed=200e6),
     "slow-bfloat16": Case("SmolLM2-135M at 200 MB/s", ("real", "bfloat16"), THROTTLED, saves=3, storage_speed=200e6),
+    "scratch": Case("noise at 60 MB/s", ("mlp", 1342), (*SCRATCH, "raw, direct"), saves=2, storage_speed=60e6),
     "tiny": Case("2,000 tiny leaves", ("tiny", 2000), USUAL[:3], ("ck.load",)),
     "tiny-tenth": Case("200 tiny leaves", ("tiny", 200), PAIR),
     "small": Case("1 MB", ("mlp", 1), (*USUAL[:3], "bare copy"), ("ck.load",), saves=11),

@@ -72,6 +72,11 @@ class PreemptedKeeper(Keeper):
         super().__init__(directory)
 
 
+class KeeperWithScratch(Keeper):
+    def __init__(self, directory: str, **settings: Any) -> None:
+        super().__init__(directory, scratch=f"{directory}-scratch", scratch_budget="8GB", **settings)
+
+
 class Load(Method):
     def restore(self, target: Any) -> Any:
         return ck.load(self.directory, target)
@@ -187,6 +192,10 @@ METHODS = {
     "Keeper, none": partial(Keeper, compression="none"),
     "Keeper, urgent": PreemptedKeeper,
     "Keeper, 256 MiB": partial(Keeper, host_budget="256MiB"),
+    "Keeper, 128 MiB": partial(Keeper, host_budget="128MiB"),
+    "Keeper, 128 MiB, scratch": partial(KeeperWithScratch, host_budget="128MiB"),
+    "Keeper, 128 MiB, scratch, none": partial(KeeperWithScratch, host_budget="128MiB", compression="none"),
+    "Keeper, 128 MiB, local disk": partial(Keeper, host_budget="128MiB"),
     "Keeper, no device copy": partial(Keeper, device_budget=0),
     "Keeper, links": partial(Keeper, link_unchanged=True),
     "ck.load": Load,

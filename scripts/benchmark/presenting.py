@@ -13,6 +13,7 @@ _COLUMNS = {
     "peak_commit": "Peak commit",
     "left_commit": "Commit left",
     "restore_rss": "Restore RSS",
+    "fetched": "Fetched",
 }
 
 
@@ -28,7 +29,7 @@ def case_table(rows: list[dict]) -> str:
     by_method = {row["method"]: row for row in rows}
     orbax = by_method.get("Orbax") or by_method.get("raw, direct", {})
     columns = _COLUMNS | ({"first_stall": "Lost: first", "stall": "Lost: later"} if rows[0]["in_loop"] else {})
-    names = list(columns)
+    names = [name for name in columns if name != "fetched" or any(name in row for row in rows)]
 
     def cell(row: dict, name: str) -> str:
         if name not in row:
@@ -36,7 +37,7 @@ def case_table(rows: list[dict]) -> str:
         value = row[name]
         if name.endswith(("rss", "commit")):
             return f"{value / 2**20:,.0f} MiB"
-        if name == "disk":
+        if name in ("disk", "fetched"):
             share = f" ({value / orbax[name]:.3f}x)" if name in orbax and row is not orbax else ""
             return f"{value / 1e6:,.1f} MB{share}"
         ratio = f" ({orbax[name] / value:.1f}x)" if name in orbax and row is not orbax and value > 0 else ""
@@ -45,7 +46,7 @@ def case_table(rows: list[dict]) -> str:
     size = max(row.get("bytes", 0) for row in rows)
     title = f"{rows[0]['case']}: {size / 1e9:.1f} GB" if size > 1e9 else f"{rows[0]['case']}: {size / 1e6:.1f} MB"
     body = ([row["method"], *(cell(row, name) for name in names)] for row in rows)
-    return f"### {title}\n\n{table(['', *columns.values()], body)}\n"
+    return f"### {title}\n\n{table(['', *map(columns.get, names)], body)}\n"
 
 
 def chart(rows: list[dict], file: str) -> None:

@@ -20,11 +20,12 @@ def measure(case: Case, folder: str, repeats: int) -> list[dict]:
             directory = f"{folder}/run"
             if (row := _save(case, method, directory)) and not method.startswith("bare"):
                 row["disk"] = _bytes_on_disk(directory)
-                row |= {} if case.storage_speed else _restore(case, method, directory)
+                row |= _restore(case, method, directory)
                 for reader in readers.get(method, ()):
                     runs.setdefault(reader, []).append(_restore(case, reader, directory))
             runs.setdefault(method, []).append(row)
-            open_store(folder).delete_tree("run")
+            for name in ("run", "run-scratch"):
+                open_store(folder).delete_tree(name)
             os.sync()
     order = [name for method in case.methods for name in (method, *readers.get(method, ()))]
     return [
@@ -63,7 +64,8 @@ def _restore(case: Case, method: str, directory: str) -> dict:
     if not (marks := watch("restore", asdict(case), method, f"{directory}/1" if method == "verify" else directory)):
         return {}
     start, end = marks
-    return {"restore": end["seconds"], "restore_rss": end["peak"] - start["rss"] - end["resident"]}
+    fetched = {} if end["fetched"] is None else {"fetched": end["fetched"]}
+    return {"restore": end["seconds"], "restore_rss": end["peak"] - start["rss"] - end["resident"], **fetched}
 
 
 def _bytes_on_disk(directory: str) -> int:

@@ -65,14 +65,18 @@ def save_and_step(method: Method, step: int, state: dict) -> tuple[dict, dict[st
     return state, times
 
 
+def throttle(case: dict, name: str, directory: str) -> throttling.Link | None:
+    is_slow = case["storage_speed"] and not name.endswith("local disk")
+    return throttling.Link(directory, case["storage_speed"]) if is_slow else None
+
+
 def save(case: dict, name: str, directory: str) -> None:
     state, idle, saves = warm_state(case), [], []
     for step in range(4):  # a plain step is timed in the same way, after a save that does nothing
         state, times = save_and_step(Method(directory), step, state)
         idle.append(times["stepped"])
     method, plain = METHODS[name](directory), statistics.median(idle[1:])
-    if case["storage_speed"]:
-        throttling.limit_writes(case["storage_speed"])
+    throttle(case, name, directory)
     mark("start")
     for step in range(1, case["saves"] + 1):
         if case["requeue_every"] and step > 1 and step % case["requeue_every"] == 1:
@@ -108,6 +112,7 @@ def restore(case: dict, name: str, directory: str) -> None:
     )
     target = jax.tree.map(lambda leaf, s: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=s), shapes, placed)
     jax.block_until_ready(jax.numpy.zeros(1) + 1)
+    link = throttle(case, name, directory)
     method, _ = METHODS[name](directory), ck.load
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
     mark("start")
@@ -115,7 +120,8 @@ def restore(case: dict, name: str, directory: str) -> None:
     began = time.perf_counter()
     restored = jax.block_until_ready(method.restore(target))
     seconds = time.perf_counter() - began
-    mark("end", seconds=seconds, resident=size * (restored is not None and jax.default_backend() == "cpu"))
+    resident = size * (restored is not None and jax.default_backend() == "cpu")
+    mark("end", seconds=seconds, resident=resident, fetched=link and link.carried)
     method.close()
 
 

@@ -47,6 +47,12 @@ def test_every_byte_is_written_once_and_the_work_is_shared(four_hosts):
     assert [host["steps"] for host in said] == [[2, 3]] * 4
 
 
+def test_each_host_saves_through_its_own_scratch_and_fetches_only_what_other_hosts_wrote(four_hosts):
+    _, said = four_hosts
+    assert [host["spooled"] for host in said] == [host["written"] for host in said]
+    assert {leaf for host in said for leaf in host["fetched"]} == {"replicated"}
+
+
 def test_a_refusal_or_a_failure_on_one_host_is_raised_on_all_and_commits_nothing(four_hosts):
     _, said = four_hosts
     for host in said:

@@ -49,6 +49,15 @@ def save_with_links_and_prune(run, disk):
     assert os.listdir(run / "2" / "params" / "frozen")
 
 
+def save_through_scratch_and_prune(run, disk):
+    save_and_prune(run, disk, link_unchanged=True, compression="max", host_budget=0, **scratch_beside(run))
+    assert list(run.with_name("scratch").glob("*/*/newest/*"))
+
+
+def scratch_beside(run):
+    return {"scratch": run.with_name("scratch"), "scratch_budget": "1MiB"}
+
+
 def save_and_thin(run, disk):
     with ck.Keeper(run, keep=ARCHIVE) as keeper:
         keeper.save(10, items_at(10))
@@ -92,7 +101,8 @@ def check_promises(crash, folder):
     assert "pinned" not in facts or steps[facts["pinned"]].pinned
     assert "metrics" not in facts or steps[1].metrics == facts["metrics"]
 
-    with ck.Keeper(path, keep=ARCHIVE) as keeper:
+    scratch = scratch_beside(path) if (folder / "scratch").exists() else {}
+    with ck.Keeper(path, keep=ARCHIVE, **scratch) as keeper:
         state, done = keeper.resume(items_at(0))
         assert done >= facts.get("newest", 0) and done == facts.get("exactly", done), "a committed step is lost"
         assert_same(state, items_at(done))
@@ -123,7 +133,15 @@ def quick_syncs(monkeypatch, small_chunks):
 
 
 @pytest.mark.parametrize(
-    "scenario", [first_save, save_and_prune, save_with_links_and_prune, save_and_thin, pin_record_and_rewind]
+    "scenario",
+    [
+        first_save,
+        save_and_prune,
+        save_with_links_and_prune,
+        save_through_scratch_and_prune,
+        save_and_thin,
+        pin_record_and_rewind,
+    ],
 )
 def test_the_promises_hold_after_a_crash_at_every_storage_operation(scenario, tmp_path):
     disk = crash_everywhere(scenario, tmp_path)
