@@ -14,7 +14,8 @@ from ckptkeeper.format.orbax_files import METRICS_ITEM
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.orbax import reading
 from ckptkeeper.orbax.handlers import Call
-from ckptkeeper.orbax.managing import ManagedRun, SaveRequest
+from ckptkeeper.orbax.manager import CheckpointManager
+from ckptkeeper.orbax.managing import SaveRequest
 from ckptkeeper.orbax.steps import StepInfo
 from ckptkeeper.orbax.v1 import stock
 from ckptkeeper.orbax.v1.checkpointables import describe, load_items, main_tree, manager_options, save_calls
@@ -78,7 +79,11 @@ class Checkpointer(v1.training.Checkpointer):
             prevent_write_metrics=True,  # they are an item of each save
             **manager_options(context),
         )
-        self._managed = ManagedRun(directory, options, custom_metadata, logger, settings)
+        # Orbax's has a `_manager` too, and trainers use it to delete steps.
+        self._manager = CheckpointManager(
+            directory, options=options, metadata=custom_metadata, logger=logger, **settings
+        )
+        self._managed = self._manager._managed
 
     @property
     def directory(self) -> epath.Path:
@@ -240,7 +245,7 @@ class Checkpointer(v1.training.Checkpointer):
 
     def close(self) -> None:
         """As for `CheckpointManager.close`."""
-        self._managed.close(self.wait)
+        self._manager.close()
 
     def _await(self, handle: Any, saving_thread: int, timeout: float | None) -> bool:
         try:
