@@ -154,7 +154,7 @@ class ManagedRun:
         steps = self.steps if directory is None else Steps(open_store(directory), self.steps.step_name)
 
         def read(checkpoint: Checkpoint) -> Any:
-            return restore(checkpoint, Preflight(steps.store, self._settings))
+            return restore(checkpoint, reading.preflight(steps.store, self._settings))
 
         if step is None:
             all_read = self.options.multiprocessing_options.active_processes is None

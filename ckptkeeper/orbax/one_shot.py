@@ -10,6 +10,7 @@ from ckptkeeper.config.settings import Settings
 from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.memory.preflight import Preflight
+from ckptkeeper.orbax import reading
 from ckptkeeper.orbax.errors import CannotHonour, like_orbax
 from ckptkeeper.run import layout
 from ckptkeeper.run.opening import locate, read_folder
@@ -51,7 +52,8 @@ def read_path(path: Location, settings: Settings, read: Callable[[Checkpoint, st
         is_bare = item is None and store.exists(f"{folder}/{TREE_METADATA}")
 
         def read_item(checkpoint: Checkpoint) -> Any:
-            return read(checkpoint, next(iter(checkpoint.items)) if is_bare else item, Preflight(store, settings))
+            name = next(iter(checkpoint.items)) if is_bare else item
+            return read(checkpoint, name, reading.preflight(store, settings))
 
         return read_folder(Run(store), folder, read_item)
 

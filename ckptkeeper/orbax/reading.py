@@ -5,8 +5,10 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 
+from ckptkeeper.config.settings import Settings
 from ckptkeeper.errors import DamagedCheckpoint, NoCheckpoint
 from ckptkeeper.format.contents import DEFAULT_ITEM
 from ckptkeeper.format.orbax_files import HANDLERS, METRICS_FILE, METRICS_ITEM
@@ -18,11 +20,19 @@ from ckptkeeper.orbax.errors import like_orbax
 from ckptkeeper.orbax.handlers import Handlers
 from ckptkeeper.orbax.restoring import restore_item, stored_leaves
 from ckptkeeper.orbax.steps import Steps, read_metrics
+from ckptkeeper.run.layout import MANIFEST
 from ckptkeeper.run.opening import read_step
 from ckptkeeper.run.step import Step
-from ckptkeeper.storage import join
+from ckptkeeper.storage import Store, join
 
 log = logging.getLogger("ckptkeeper")
+
+
+def preflight(store: Store, settings: Settings) -> Preflight:
+    """For a restore from `store`. If that is a run, the restore uses the copies that its writer left in scratch."""
+    has_copies = settings.scratch and store.exists(MANIFEST)
+    scratch = settings.scratch_for(store.url, jax.process_index()) if has_copies else None
+    return Preflight(store, settings, scratch=scratch)
 
 
 def read_latest(steps: Steps, read: Callable[[Checkpoint], Any], cluster: Cluster) -> tuple[int, Any]:

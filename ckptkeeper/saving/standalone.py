@@ -37,8 +37,8 @@ from ckptkeeper.threads import map_parallel
 
 log = logging.getLogger("ckptkeeper")
 
-_started: WeakValueDictionary[str, "PendingSave"] = WeakValueDictionary()
-os.register_at_fork(after_in_child=_started.clear)
+_started: WeakValueDictionary[tuple[int, str], "PendingSave"] = WeakValueDictionary()
+"""By process and URL: a forked child has none of its parent's threads."""
 
 
 def start_save(
@@ -60,12 +60,12 @@ def start_save(
         progress: Is told how many bytes of the state each written file holds.
     """
     destination = Destination(open_store(path))
-    earlier = _started.get(destination.url)
+    earlier = _started.get((os.getpid(), destination.url))
     if earlier:  # or this save would clear its files, as if it had been killed
         earlier.join()
     pending = PendingSave(destination, settings, custom_metadata or {}, not isinstance(state, Items))
     pending.start(Items(default=state) if isinstance(state, Tree) else state, overwrite, background, progress)
-    _started[destination.url] = pending
+    _started[os.getpid(), destination.url] = pending
     return pending
 
 
