@@ -52,8 +52,10 @@ def test_the_peak_stays_within_the_budget_and_just_below_the_projection(run):
             state = make()
             advance = step if name in ("one huge leaf", "wide layers") else lambda state: state
             state = jax.block_until_ready(advance(state))
-            for budget in (0, 100 * MiB, "auto"):
-                with ck.Keeper(f"{run}/{name}-{budget}", host_budget=budget) as keeper:
+            scratch = {"scratch": f"{run}-scratch", "scratch_budget": "1GB"}
+            with_scratch = [(0, scratch), (100 * MiB, scratch)] * (name == "wide layers")
+            for index, (budget, more) in enumerate([(0, {}), (100 * MiB, {}), ("auto", {}), *with_scratch]):
+                with ck.Keeper(f"{run}/{name}-{index}", host_budget=budget, **more) as keeper:
                     def save():
                         handle = keeper.save(1, state)
                         return jax.block_until_ready(advance(state)), handle.result()
@@ -61,7 +63,7 @@ def test_the_peak_stays_within_the_budget_and_just_below_the_projection(run):
                 print(json.dumps([name, budget, used, report.projected_memory_bytes]))
     """
     rows = measure(code, run)
-    assert len(rows) == 12
+    assert len(rows) == 14
     for name, budget, used, projected in rows:
         assert used <= projected <= 1.25 * used + ALLOWANCE, (name, budget)
         assert budget == "auto" or used <= budget + ALLOWANCE, name

@@ -107,6 +107,7 @@ def mixed_state():
         ({"device_budget": 0}, {"host"}),
         ({"device_budget": 600}, {"device", "host"}),
         ({"host_budget": 0}, {"direct"}),
+        ({"host_budget": 0, "scratch_budget": "64MiB"}, {"scratch"}),
     ],
 )
 @pytest.mark.parametrize("has_driver", [True, False])
@@ -114,6 +115,7 @@ def test_every_place_is_bit_exact_and_frees_the_callers_arrays(
     run, gpu, small_chunks, monkeypatch, settings, used, has_driver
 ):
     gpu.driver = gpu.driver if has_driver else None
+    settings = settings | {"scratch": run.with_name("scratch") if "scratch_budget" in settings else None}
     host, state = mixed_state()
     deleted, take = threading.Event(), Captured.take
 

@@ -21,6 +21,7 @@ import ckptkeeper as ck
 from ckptkeeper.memory.limits import Limit
 from ckptkeeper.memory.projection import Demand, project
 from ckptkeeper.storage import Space
+from ckptkeeper.storage.bucket import BucketStore
 from ckptkeeper.storage.local import LocalStore
 from ckptkeeper.storage.scratch import NamelessFile, ScratchRoom
 from ckptkeeper.units import GiB, KiB, MiB
@@ -414,3 +415,26 @@ def test_a_save_that_has_waited_long_suggests_scratch_once(run, monkeypatch, cap
             for step in (1, 2):
                 keeper.save(step, state_at(step))
         assert caplog.text.count("With scratch=") == times
+
+
+def test_a_run_in_a_bucket_goes_through_scratch_and_resumes_from_it(open_keeper, bucket, monkeypatch):
+    with open_keeper(bucket) as keeper:
+        assert keeper.save(1, state_at(1)).result().bytes_by_place["scratch"] == SIZE
+    assert_same(ck.load(bucket), state_at(1))
+    monkeypatch.setattr(BucketStore, "read_into", None)
+    with open_keeper(bucket) as keeper:
+        assert_same(keeper.resume(state_at(0))[0], state_at(1))
+
+
+def test_saves_through_scratch_leave_no_file_open_even_when_they_fail(open_keeper, monkeypatch):
+    def broken(*_):
+        raise ck.StorageError("the mount has gone")
+
+    with open_keeper() as keeper:
+        keeper.save(1, state_at(1)).result()
+        descriptors = len(os.listdir("/proc/self/fd"))
+        with monkeypatch.context() as patch, pytest.raises(ck.StorageError, match="has gone"):
+            patch.setattr("ckptkeeper.saving.write._FileWriter._write", broken)
+            keeper.save(2, state_at(2)).result()
+        keeper.save(2, state_at(2)).result()
+        assert len(os.listdir("/proc/self/fd")) <= descriptors
