@@ -8,7 +8,6 @@ import functools
 import io
 import json
 import os
-import re
 import socket
 import threading
 import urllib.request
@@ -20,10 +19,9 @@ import pytest
 NOWHERE = "http://127.0.0.1:0"  # no server can have this port
 KEY = "dummy"
 BUCKET = "checkpoints"
-_ABOUT_A_BUCKET = re.compile(r"/storage/v1/b/[^/?]+(\?|$)")  # Google's client asks in the background, at any time
 
 # From the start, so that no test and no child process can find a real cloud, real keys or a metadata service.
-for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "TENSORSTORE_"))]:
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_"))]:
     del os.environ[name]
 os.environ |= {
     "AWS_ENDPOINT_URL": NOWHERE,
@@ -34,8 +32,6 @@ os.environ |= {
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "STORAGE_EMULATOR_HOST": NOWHERE,
-    "TENSORSTORE_GCS_HTTP_URL": NOWHERE,
-    "GOOGLE_AUTH_TOKEN_FOR_TESTING": KEY,
     "NO_GCE_CHECK": "true",
     "no_proxy": "127.0.0.1",
 }
@@ -51,20 +47,21 @@ RUNNING = {
 class Call(NamedTuple):
     method: str
     url: str
+    headers: dict
 
     @property
     def kind(self):
         path = self.url.partition("?")[0]
         if self.method in ("GET", "HEAD"):
-            return "list" if "list-type" in self.url or path.endswith("/o") else "read"
+            return "list" if "list-type" in self.url or path.endswith(("/o", "/folders")) else "read"
         return "delete" if self.method == "DELETE" else "write"
 
 
 class Server:
     """Serves an emulator, one request at a time, since neither is atomic by itself.
 
-    `fault` is asked about each request. It returns None, a status to refuse with, "drop" to hang up unheard, or
-    "lose" to do what was asked and hang up.
+    `fault` is asked about each request. It returns None, a status to refuse with (or that and an error code), "drop"
+    to hang up unheard, "lose" to do what was asked and hang up, or "ignore" to drop the request's conditions.
     """
 
     def __init__(self, scheme):
@@ -94,13 +91,15 @@ class Server:
 
         body = Request(environ).get_data()
         environ["wsgi.input"] = io.BytesIO(body)
-        call, fault = Call(environ["REQUEST_METHOD"], environ["RAW_URI"]), None
-        if not _ABOUT_A_BUCKET.match(call.url):
-            self.calls.append(call)
-            fault = self.fault(call) if self.fault else None
+        call = Call(environ["REQUEST_METHOD"], environ["RAW_URI"], dict(Request(environ).headers))
+        self.calls.append(call)
+        fault = self.fault(call) if self.fault else None
+        if fault == "ignore":
+            environ, fault = {name: value for name, value in environ.items() if "_IF_" not in name}, None
         if len(body) < int(environ.get("CONTENT_LENGTH") or 0):
             fault = 400
-        response = Response(self._refusal(fault), fault if isinstance(fault, int) else 200)
+        status, *code = fault if isinstance(fault, tuple) else [fault if isinstance(fault, int) else 200]
+        response = Response(b"" if call.method == "HEAD" else self._refusal(status, *code), status)
         if fault in (None, "lose"):
             with self._lock:
                 response = Response.from_app(self.emulator, environ, buffered=True)
@@ -110,8 +109,8 @@ class Server:
         start_response(response.status, response.headers.to_wsgi_list())
         return response.response
 
-    def _refusal(self, status):
-        code = {403: "AccessDenied", 503: "SlowDown"}.get(status, "InternalError")
+    def _refusal(self, status, code=None):
+        code = code or {403: "AccessDenied", 503: "SlowDown"}.get(status, "InternalError")
         if self.scheme == "gs":
             return json.dumps({"error": {"code": status, "message": code}})
         return f"<Error><Code>{code}</Code><Message>{code}</Message></Error>"

@@ -15,9 +15,9 @@ from ckptkeeper.format.checksums import TRAILER, crc32c
 
 MANIFEST = "manifest.ocdbt"
 
-_MANIFEST_MAGIC, _NODE_MAGIC = b"\x0c\xdb\x3a\x2a", b"\x0c\xdb\x20\xde"
-_HEADER = struct.Struct("<4sQBB")
-_ZSTD = 1
+MANIFEST_MAGIC, NODE_MAGIC = b"\x0c\xdb\x3a\x2a", b"\x0c\xdb\x20\xde"
+HEADER = struct.Struct("<4sQBB")
+ZSTD = 1
 _INLINE_LIMIT, _NODE_LIMIT, _ARITY_LOG2 = 1024, 100_000_000, 4  # as Orbax sets them; they bind only later writers
 
 
@@ -35,7 +35,7 @@ def index_files(values: Mapping[str, bytes | Extent]) -> dict[str, bytes]:
     extents = [value for _, value in entries if isinstance(value, Extent)]
     numbers = {file: number for number, file in enumerate(dict.fromkeys(extent.file for extent in extents))}
     node = _enveloped(
-        _NODE_MAGIC,
+        NODE_MAGIC,
         b"\0",  # the height of a leaf node
         _file_table(list(numbers)),
         _varints([len(entries)]),
@@ -51,9 +51,9 @@ def index_files(values: Mapping[str, bytes | Extent]) -> dict[str, bytes]:
     identity = secrets.token_bytes(16)
     node_file = f"ckptkeeper-index-{identity[:8].hex()}"  # tensorstore caches nodes by name, and a path may be reused
     manifest = _enveloped(
-        _MANIFEST_MAGIC,
+        MANIFEST_MAGIC,
         identity,
-        _varints([0, _INLINE_LIMIT, _NODE_LIMIT, _ARITY_LOG2, _ZSTD]),  # 0: this file lists the versions itself
+        _varints([0, _INLINE_LIMIT, _NODE_LIMIT, _ARITY_LOG2, ZSTD]),  # 0: this file lists the versions itself
         bytes(4),  # zstd's default level
         _file_table([node_file]),
         _varints([1, 1, 0]),  # one version, of generation 1, whose root has height 0
@@ -75,7 +75,7 @@ def _enveloped(magic: bytes, *parts: bytes) -> bytes:
     import zstandard  # the command line imports this module, and never writes an index
 
     body = zstandard.compress(b"".join(parts), 1)
-    data = _HEADER.pack(magic, _HEADER.size + len(body) + TRAILER, 0, _ZSTD) + body
+    data = HEADER.pack(magic, HEADER.size + len(body) + TRAILER, 0, ZSTD) + body
     return data + crc32c(data).to_bytes(TRAILER, "little")
 
 

@@ -11,9 +11,8 @@ from typing import Any, BinaryIO
 
 from ckptkeeper.errors import StorageError
 from ckptkeeper.storage.base import MARKER, Entry, File, Space, join
-from ckptkeeper.storage.bulk import Bulk
 from ckptkeeper.storage.commits import ByMarker
-from ckptkeeper.storage.service import Object, Page, Service
+from ckptkeeper.storage.service import PART, Object, Page, Service
 from ckptkeeper.threads import map_parallel
 from ckptkeeper.units import MiB
 
@@ -24,12 +23,12 @@ _BLOCK = MiB
 class BucketStore:
     threads = small_file_threads = 16
     read_size = 8 * MiB  # each request waits for its first byte
-    copies = 2
+    copies = 0
     can_link = False
 
     def __init__(self, service: Service, root: str) -> None:
-        self._service, self._bulk, self._root = service, Bulk(service), root
-        self.url = service.url(root)
+        self._service, self._root = service, root
+        self.url, self.rewrite_seconds = service.url(root), service.rewrite_seconds
 
     def path(self, key: str) -> str:
         return join(self.url, key)
@@ -46,12 +45,7 @@ class BucketStore:
         return BucketStore(self._service, parent), name
 
     def kvstore(self, key: str) -> dict[str, Any]:
-        if not self._service.suits_tensorstore(self._prefix(key) or "/"):
-            raise StorageError(
-                f"tensorstore, which reads stock Orbax's arrays, cannot address {self.path(key)}. Copy the step to "
-                "a local folder, or to a path of only letters, digits and ._~-/"
-            )
-        return self._bulk.spec(retries=6) | {"path": self._prefix(key)}
+        raise StorageError(f"tensorstore has no access to {self.path(key)}.")
 
     def space(self) -> Space:
         return Space()
@@ -64,9 +58,7 @@ class BucketStore:
         return [entry for entry in dict.fromkeys(found) if entry.name]  # other tools store a folder as `name/`
 
     def walk(self, folder: str) -> list[File]:
-        start = len(self._prefix(""))
-        objects = (one for page in self._pages(folder) for one in page.objects)
-        return [File(one.name[start:], one.size) for one in objects if not one.name.endswith("/")]
+        return [File(key, one.size) for key, one in self.objects(folder).items() if not one.name.endswith("/")]
 
     def measure(self, key: str, seen: set[tuple[int, int]], skip: Collection[str] = ()) -> int:
         def is_skipped(file: File) -> bool:
@@ -96,22 +88,30 @@ class BucketStore:
         return self._service.get(self._name(key), start, limit)[0]
 
     def read_into(self, key: str, buffer: memoryview) -> int:
-        return self._bulk.read_into(self._name(key), buffer)
+        return self._service.get_into(self._name(key), 0, buffer)
 
     def read_range(self, key: str, start: int, size: int, buffer: memoryview) -> memoryview:
-        return memoryview(self.read(key, start, size))
+        return buffer[: self._service.get_into(self._name(key), start, buffer[:size])]
 
     def write(self, key: str, data: bytes | memoryview) -> None:
-        if not self._bulk.create(self._name(key), data):
+        if not self._service.put(self._name(key), data, None):
             self._require_same(key, io.BytesIO(data))
 
     def upload(self, key: str, source: Path) -> None:
         with open(source, "rb") as file:
-            if not self._service.put(self._name(key), file, source.stat().st_size, None):
-                self._require_same(key, file)
+            self._put_file(key, file, source.stat().st_size, None)
 
     def link(self, source: str, key: str) -> bool:
         return False
+
+    def objects(self, folder: str) -> dict[str, Object]:
+        """Everything below `folder`, by key."""
+        start = len(self._prefix(""))
+        return {one.name[start:]: one for page in self._pages(folder) for one in page.objects}
+
+    def copy_if_unchanged(self, source: str, version: str, key: str) -> bool:
+        """Creates `key` as a copy, inside the service, if `source` is still at `version`."""
+        return self._service.copy_if_unchanged(self._name(source), version, self._name(key))
 
     def sync(self, keys: Sequence[str]) -> None:
         """An object is durable once its write is answered."""
@@ -120,23 +120,19 @@ class BucketStore:
         content, version = self._current(key)
         if content != expected:
             return False
-        stored = self._service.put(self._name(key), io.BytesIO(data), len(data), version)
+        stored = self._service.put(self._name(key), data, version)
         return stored or self._current(key)[0] == data  # a retry is refused if its first try landed
 
     def replace_from(self, key: str, file: BinaryIO, size: int) -> None:
-        version = None
-        with suppress(FileNotFoundError):  # an empty object has no first byte to ask for
-            version = self._service.get(self._name(key), 0, 1 if self.size(key) else None)[1]
-        if not self._service.put(self._name(key), file, size, version):
-            self._require_same(key, file)
+        self._put_file(key, file, size, self._service.version(self._name(key)))
 
     def touch(self, key: str) -> None:
         content, version = self._service.get(self._name(key))
-        if not self._service.put(self._name(key), io.BytesIO(content), len(content), version):
+        if not self._service.put(self._name(key), content, version):
             self.modified(key)  # raises if it was deleted; otherwise someone has just written it
 
     def delete(self, key: str) -> None:
-        self._bulk.delete(self._name(key))
+        self._service.delete(self._name(key))
 
     def delete_tree(self, folder: str, shadow: str | None = None) -> None:
         if not folder:
@@ -144,7 +140,7 @@ class BucketStore:
         for names in self._in_order_of_deletion(folder):
             if names and shadow and not self.entries(shadow):
                 return
-            map_parallel(self._bulk.delete, names, 2 * self.threads)
+            map_parallel(self._service.delete, names, 2 * self.threads)
         self.delete_empty_folders(folder)
 
     def copy_tree(self, folder: str, destination: str) -> None:
@@ -173,11 +169,7 @@ class BucketStore:
         return f"{name}/" if name else ""
 
     def _pages(self, folder: str, delimiter: str = "") -> Iterator[Page]:
-        page = self._service.page(self._prefix(folder), delimiter, None)
-        yield page
-        while page.next:
-            page = self._service.page(self._prefix(folder), delimiter, page.next)
-            yield page
+        return self._service.pages(self._prefix(folder), delimiter)
 
     def _in_order_of_deletion(self, folder: str) -> Iterator[list[str]]:
         """Batches of object names. The marker goes first, and last our own files, which identify a leftover."""
@@ -192,14 +184,19 @@ class BucketStore:
         yield last
 
     def delete_empty_folders(self, folder: str) -> None:
-        """Deepest first. Deleting `name/` does nothing to what is in it."""
-        levels, level = [], [folder] if self._service.keeps_empty_folders else []
-        while level:
-            levels.append(level)
-            listed = zip(level, map_parallel(self.entries, level, self.threads), strict=True)
-            level = [join(parent, entry.name) for parent, entries in listed for entry in entries if entry.is_folder]
-        for level in reversed(levels):
-            map_parallel(self._bulk.delete, list(map(self._prefix, level)), self.threads)
+        prefixes = self._service.kept_folders(self._prefix(folder))
+        for depth in sorted({prefix.count("/") for prefix in prefixes}, reverse=True):
+            level = [prefix for prefix in prefixes if prefix.count("/") == depth]
+            map_parallel(self._service.delete_folder, level, 2 * self.threads)
+
+    def _put_file(self, key: str, file: BinaryIO, size: int, version: str | None) -> None:
+        service, name = self._service, self._name(key)
+        if size > PART:
+            stored = service.put_in_parts(name, file, size, version)
+        else:
+            stored = service.put(name, file.read(size), version)
+        if not stored:
+            self._require_same(key, file)
 
     def _current(self, key: str) -> tuple[bytes | None, str | None]:
         with suppress(FileNotFoundError):

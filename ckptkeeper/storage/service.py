@@ -1,14 +1,19 @@
 """What a bucket's service must offer, and how its failures are retried and reported."""
 
 import errno
+import functools
+import os
 import random
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO, ClassVar, NamedTuple, TypeVar
 
 import tenacity
 
 from ckptkeeper.errors import InsufficientDisk, StorageError
+from ckptkeeper.units import KiB, MiB
 
 T = TypeVar("T")
 
@@ -19,10 +24,17 @@ FIRST_CONTACT_SECONDS = 5.0
 FIRST_PAUSE_SECONDS = 0.2
 SILENCE_SECONDS = 60
 """A connection that carries nothing for this long is given up."""
+CONNECTIONS = 96
+"""How many are kept open: enough for the most requests that are ever in flight."""
+PART = 8 * MiB
+"""A larger file is uploaded in parts, so that a failure costs one part."""
 
 UNREACHABLE = 0
-_PASSING = {UNREACHABLE, 408, 409, 429, 500, 502, 503, 504}
-"""Failures that are transient, and so are retried."""
+EXPIRED = 401
+PASSING = {UNREACHABLE, 408, 409, 429, 499, 500, 502, 503, 504, *range(520, 525)}
+"""Failures that are transient, and so are retried. 499 and those from 520 are gateways' own."""
+_FEWEST_TRIES = 3
+_BLOCK = 256 * KiB
 _JITTER = random.SystemRandom()  # leaves the user's seeded generator alone
 
 
@@ -30,6 +42,7 @@ class Object(NamedTuple):
     name: str
     size: int
     modified: float
+    version: str
 
 
 class Page(NamedTuple):
@@ -46,6 +59,33 @@ class Failure(Exception):
         self.status = status
 
 
+class _Clients:
+    """A client holds connections and credentials, and is slow to make. So it is shared, but not with a forked child."""
+
+    _made: dict[Hashable, Any]
+
+    def __init__(self) -> None:
+        self._clear()
+        os.register_at_fork(after_in_child=self._clear)
+
+    def get(self, settings: Hashable, connect: Callable[[], Any]) -> Any:
+        with self._lock:
+            if settings not in self._made:
+                self._made[settings] = connect()
+            return self._made[settings]
+
+    def discard(self, client: Any) -> None:
+        with self._lock:
+            self._made = {settings: one for settings, one in self._made.items() if one is not client}
+
+    def _clear(self) -> None:
+        self._lock = threading.Lock()
+        self._made = {}
+
+
+_CLIENTS = _Clients()
+
+
 class Service(ABC):
     """One bucket, through its vendor's client. Names are whole object names. Each method retries by itself.
 
@@ -53,21 +93,21 @@ class Service(ABC):
     """
 
     scheme: ClassVar[str]
+    variables: ClassVar[tuple[str, ...]]
+    """How the environment variables that configure the client begin."""
     access_remedy: ClassVar[str]
+    rewrite_seconds: ClassVar[float] = 0
+    """An object that is written again sooner than this may be throttled."""
     endpoint: str
-    keeps_empty_folders = False
-    """Whether a folder may stay listed after its last object has gone, as on SeaweedFS."""
 
     def __init__(self, bucket: str) -> None:
         self.bucket = bucket
+        self._settings = self.scheme, frozenset(one for one in os.environ.items() if one[0].startswith(self.variables))
         self._has_answered = False
 
     @abstractmethod
-    def kvstore(self) -> dict[str, Any]:
-        """The tensorstore spec of the same bucket."""
-
-    def suits_tensorstore(self, name: str) -> bool:
-        return True
+    def connect(self) -> Any:
+        """Finds credentials, and makes a client."""
 
     @abstractmethod
     def page(self, prefix: str, delimiter: str, token: str | None) -> Page: ...
@@ -76,33 +116,96 @@ class Service(ABC):
     def stat(self, name: str) -> Object: ...
 
     @abstractmethod
-    def get(self, name: str, start: int = 0, limit: int | None = None) -> tuple[bytes, str]:
-        """The bytes and their version. Past the end there are no bytes, and no version either."""
+    def open(self, client: Any, name: str, byte_range: str | None) -> tuple[BinaryIO, str]:
+        """Starts a download, with no retry. Returns the body and its version."""
 
     @abstractmethod
-    def put(self, name: str, file: BinaryIO, size: int, version: str | None) -> bool:
-        """Stores `file`, a few MiB at a time, if the object is at `version`."""
+    def put(self, name: str, data: bytes | memoryview, version: str | None) -> bool:
+        """Sends `data` from where it lies, in one request, if the object is at `version`."""
+
+    @abstractmethod
+    def put_in_parts(self, name: str, file: BinaryIO, size: int, version: str | None) -> bool:
+        """Like `put`, from a file that is read once, a part at a time."""
 
     @abstractmethod
     def copy(self, source: Object, name: str) -> None:
         """Copies inside the service."""
 
     @abstractmethod
+    def copy_if_unchanged(self, source: str, version: str, name: str) -> bool:
+        """Copies a chunk inside the service, if it is at `version` and `name` is absent. It has little patience."""
+
+    @abstractmethod
     def delete(self, name: str) -> None: ...
+
+    @abstractmethod
+    def kept_folders(self, prefix: str) -> list[str]:
+        """The folder `prefix` and those below it, if the service keeps folders after their last object has gone."""
+
+    @abstractmethod
+    def delete_folder(self, prefix: str) -> None:
+        """Removes one of `kept_folders`, if it is empty."""
 
     @abstractmethod
     def diagnose(self, error: Exception) -> Failure | None:
         """Translates an error from the vendor's client. Returns None for any other error."""
 
+    @property
+    def client(self) -> Any:
+        return _CLIENTS.get(self._settings, self.connect)
+
     def url(self, name: str) -> str:
         return f"{self.scheme}://{self.bucket}/{name}".removesuffix("/")
 
-    def request(self, name: str, send: Callable[[], T], answers: dict[int, Any] | None = None) -> T:
-        """Repeats `send` while its failure is transient. `answers` maps the statuses that are no failure to results."""
+    def pages(self, prefix: str, delimiter: str = "") -> Iterator[Page]:
+        page = self.page(prefix, delimiter, None)
+        yield page
+        while page.next:
+            page = self.page(prefix, delimiter, page.next)
+            yield page
+
+    def version(self, name: str) -> str | None:
+        with suppress(FileNotFoundError):
+            return self.stat(name).version
+        return None
+
+    def get(self, name: str, start: int = 0, limit: int | None = None) -> tuple[bytes, str]:
+        """The bytes and their version. Past the end there are no bytes, and no version either."""
+
+        def send(client: Any) -> tuple[bytes, str]:
+            body, version = self.open(client, name, _byte_range(start, limit))
+            return body.read()[:limit], version
+
+        return self.request(name, send, {416: (b"", "")})
+
+    def get_into(self, name: str, start: int, buffer: memoryview) -> int:
+        """Fills `buffer` as the bytes arrive, and returns how many there were."""
+
+        def send(client: Any) -> int:
+            body, done = self.open(client, name, _byte_range(start, len(buffer)))[0], 0
+            for block in iter(functools.partial(body.read, _BLOCK), b""):  # at its end, the connection is free again
+                size = min(len(block), len(buffer) - done)
+                buffer[done : done + size] = block[:size]
+                done += size
+            return done
+
+        return self.request(name, send, {416: 0})
+
+    def request(
+        self, name: str, send: Callable[[Any], T], answers: dict[int, Any] | None = None, *, patient: bool = True
+    ) -> T:
+        """Gives `send` the client, and repeats it while its failure is transient.
+
+        `answers` maps the statuses that are no failure to results.
+        """
+        may_renew = True
 
         def attempt() -> T:
+            nonlocal may_renew
+            client = None
             try:
-                result = send()
+                client = self.client
+                result = send(client)
             except Exception as error:
                 failure = error if isinstance(error, Failure) else self.diagnose(error)
                 if failure is None:
@@ -110,16 +213,23 @@ class Service(ABC):
                 self._has_answered |= failure.status != UNREACHABLE
                 if answers and failure.status in answers:
                     return answers[failure.status]
+                if failure.status == EXPIRED and may_renew:  # a login may have rewritten the files since
+                    may_renew = False
+                    _CLIENTS.discard(client)
+                    return attempt()
                 raise failure from (error.__cause__ if failure is error else error)
             self._has_answered = True
             return result
 
         def is_hopeless(state: tenacity.RetryCallState) -> bool:
-            patience = PATIENCE_SECONDS if self._has_answered else FIRST_CONTACT_SECONDS
-            return (state.seconds_since_start or 0) >= patience
+            seconds = state.seconds_since_start or 0
+            if not self._has_answered:
+                return seconds >= FIRST_CONTACT_SECONDS
+            # On a slow link, a single try can use up the time.
+            return state.attempt_number >= _FEWEST_TRIES and (seconds >= PATIENCE_SECONDS or not patient)
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: isinstance(error, Failure) and error.status in _PASSING),
+            retry=tenacity.retry_if_exception(lambda error: isinstance(error, Failure) and error.status in PASSING),
             stop=is_hopeless,
             wait=_pause,
             reraise=True,
@@ -139,20 +249,24 @@ class Service(ABC):
                 return FileNotFoundError(errno.ENOENT, "No such file", self.url(name))
             case 410:
                 return StorageError(f"{problem} Check the name, or create the bucket.")
-            case 401 | 403:
+            case 401:
+                return StorageError(
+                    f"The credentials are missing or have expired for {problem} Log in again. {self.access_remedy}"
+                )
+            case 403:
                 return StorageError(f"Access was denied to {problem} {self.access_remedy}")
             case 507:
                 return InsufficientDisk(f"{problem} Free some space, for example with `ckptkeeper prune`.")
-            case status if status in _PASSING:
+            case status if status in PASSING:
                 return StorageError(f"{problem} Retrying did not help. Check the endpoint and the network.")
         return StorageError(f"{problem} Check the bucket's name and settings.")
 
 
-def byte_range(start: int, limit: int | None) -> tuple[int, int | None] | None:
-    """The first and the last byte to ask for. None is the whole object."""
+def _byte_range(start: int, limit: int | None) -> str | None:
+    """The value of a `Range` header. None is the whole object."""
     if limit is None:
-        return (start, None) if start else None
-    return start, start + max(limit, 1) - 1
+        return f"bytes={start}-" if start else None
+    return f"bytes={start}-{start + max(limit, 1) - 1}"
 
 
 def _pause(state: tenacity.RetryCallState) -> float:

@@ -174,16 +174,13 @@ class CopyBesideRaw(Copy):
 
 class RawBucket(Raw):
     def __init__(self, directory: str, threads: int = THREADS) -> None:
-        import tensorstore
-
-        self._threads = threads
-        self._bucket = tensorstore.KvStore.open(open_store(directory).kvstore("")).result()
+        self._threads, self._bucket = threads, open_store(directory)
 
     def _write(self, step: int, start: int, block: memoryview) -> None:
-        self._bucket.write(f"{step}/{start}", bytes(block)).result()
+        self._bucket.write(f"{step}/{start}", block)
 
     def _read(self, start: int, block: memoryview) -> None:
-        block[:] = self._bucket.read(f"1/{start}").result().value
+        self._bucket.read_into(f"1/{start}", block)
 
 
 METHODS = {

@@ -157,7 +157,7 @@ def test_a_short_or_missing_file_is_damage_or_harmless_and_resume_falls_back(run
 
 @pytest.mark.parametrize(
     ("ocdbt", "pattern", "message"),
-    [(False, "a/0", "2/default/a/0: Too many levels"), (True, "d/*", "2/default cannot be read")],
+    [(False, "a/0", "2/default/a/0: Too many levels"), (True, "d/*", "2/default/d/.*: Too many levels")],
 )
 def test_an_io_error_is_not_damage_and_a_passing_one_is_retried(run, monkeypatch, ocdbt, pattern, message):
     stock_save(run, [1, 2], handler=ocp.PyTreeCheckpointHandler(use_ocdbt=ocdbt))

@@ -127,7 +127,7 @@ def test_other_layouts_are_left_to_tensorstore(tmp_path, layout):
     assert_same(ck.load(item), {"w": VALUES})
 
 
-def test_an_ocdbt_tree_of_many_nodes_is_left_to_tensorstore(tmp_path):
+def test_an_ocdbt_tree_of_many_nodes_is_streamed(tmp_path):
     plain = stock_item(tmp_path / "plain", {"a": VALUES, "b": VALUES[:3]}, use_ocdbt=False)
     (item := tmp_path / "item").mkdir()
     (item / "_METADATA").write_text(json.dumps(json.loads((plain / "_METADATA").read_text()) | {"use_ocdbt": True}))
@@ -135,7 +135,7 @@ def test_an_ocdbt_tree_of_many_nodes_is_left_to_tensorstore(tmp_path):
     database = ts.KvStore.open(spec).result()
     for file in plain.glob("[ab]/*"):
         database[str(file.relative_to(plain))] = file.read_bytes()
-    assert is_streamed(item) == {"a": False, "b": False}
+    assert is_streamed(item) == {"a": True, "b": True}
     assert_same(ck.load(item), {"a": VALUES, "b": VALUES[:3]})
 
 

@@ -4,8 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-import tensorstore as ts
-from support import assert_same, save_steps, state_at, step_folders
+from support import save_steps, state_at, step_folders
 
 import ckptkeeper as ck
 from ckptkeeper.cli import main
@@ -73,22 +72,3 @@ def test_git_lfs_pointers_in_a_stock_checkpoint_are_named(tmp_path):
             file.write_text(LFS_POINTER)
         with pytest.raises(ck.StorageError, match="Git LFS pointer"):
             ck.load(tmp_path / "item")
-
-
-@pytest.mark.parametrize("key", ["versions", "root_height", "entries", "inline_value", "indirect_value"])
-def test_an_ocdbt_dump_in_another_form_is_read_through_tensorstore(tmp_path, monkeypatch, key):
-    state, dump = {"w": np.random.default_rng(0).random(1000)}, ts.ocdbt.dump
-
-    def renamed(value):
-        if isinstance(value, dict):
-            return {name + "_v2" * (name == key): renamed(one) for name, one in value.items()}
-        return list(map(renamed, value)) if isinstance(value, list) else value
-
-    def changed_dump(*arguments):
-        promise, future = ts.Promise.new()
-        promise.set_result(renamed(dump(*arguments).result()))
-        return future
-
-    ocp.PyTreeCheckpointer().save(tmp_path / "item", state)
-    monkeypatch.setattr(ts.ocdbt, "dump", changed_dump)
-    assert_same(ck.load(tmp_path / "item", state), state)

@@ -1,6 +1,5 @@
 """What only a bucket does: URLs, paging, throttling, lost answers and races."""
 
-import io
 import subprocess
 import sys
 import threading
@@ -54,11 +53,11 @@ def test_a_local_store_imports_no_client():
     assert "ckptkeeper.storage.local" in modules and not {"tensorstore", "botocore", "google.auth"} & set(modules)
 
 
-def test_both_clients_take_the_standard_endpoint_variables(monkeypatch):
+def test_the_clients_take_the_standard_endpoint_variables(monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "http://127.0.0.1:0/s3/")
     monkeypatch.setenv("AWS_REGION", "eu-north-1")
-    spec = open_store("s3://bucket/run").kvstore("")
-    assert (spec["endpoint"], spec["aws_region"]) == ("http://127.0.0.1:0/s3", "eu-north-1")
+    service = open_store("s3://bucket/run")._service
+    assert (service.endpoint, service.client.meta.region_name) == ("http://127.0.0.1:0/s3", "eu-north-1")
     store = open_store(stores.new_run("gs", monkeypatch))
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", stores.server_for("gs").endpoint.removeprefix("http://"))
     open_store(store.url).write("a", b"1")
@@ -72,12 +71,12 @@ def test_without_credentials_requests_go_unsigned_as_a_public_bucket_allows(faul
     open_store(faulty.url).write("a", b"")
     monkeypatch.setattr("google.auth.default", find_none)
     monkeypatch.setattr("boto3.Session.get_credentials", lambda session: None)
-    monkeypatch.setenv("TENSORSTORE_GCS_HTTP_URL", faulty.endpoint)
+    monkeypatch.setattr("ckptkeeper.storage.gcs._GOOGLE", faulty.endpoint)
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "STORAGE_EMULATOR_HOST"):
         monkeypatch.delenv(name)
     store = open_store(faulty.url)
     assert [entry.name for entry in store.entries("")] == ["a"]
-    assert faulty.scheme == "gs" or store.kvstore("")["aws_credentials"] == {"type": "anonymous"}
+    assert "Authorization" not in faulty.calls[-1].headers
 
 
 def test_a_missing_bucket_is_an_error_and_not_an_empty_run(faulty):
@@ -113,7 +112,8 @@ def test_throttling_that_lasts_is_an_error(faulty, monkeypatch):
 
 
 def test_a_request_that_hangs_is_sent_again(faulty, monkeypatch):
-    monkeypatch.setattr("ckptkeeper.storage.bulk.SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr("ckptkeeper.storage.service.SILENCE_SECONDS", 0.2)
+    monkeypatch.setenv("AWS_SDK_UA_APP_ID", "impatient")  # so that it gets a client of its own
     store, written = open_store(faulty.url), threading.Event()
     at_first_write(faulty, written.wait)
     store.write("a", b"data")
@@ -171,10 +171,10 @@ def test_the_server_itself_enforces_conditions(bucket):
     name = store._name("m")
     version = service.get(name)[1]
     assert store.replace("m", b"new", b"old")
-    assert not service.put(name, io.BytesIO(b"stale"), 5, version)
+    assert not service.put(name, b"stale", version)
     version = service.get(name)[1]
     store.delete("m")
-    assert not service.put(name, io.BytesIO(b"back"), 4, version)
+    assert not service.put(name, b"back", version)
     assert not store.exists("m")
 
 
@@ -245,7 +245,7 @@ def test_a_forked_child_can_use_the_bucket_and_both_end(faulty):
         if not (child := os.fork()):
             store.write("child", memory[: store.read_into("parent", memory)])
             store.delete("parent")
-            os._exit(0)  # as multiprocessing does
+            sys.exit()
         assert os.waitpid(child, 0)[1] == 0
         store.delete("first")
     """

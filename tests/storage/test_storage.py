@@ -8,7 +8,6 @@ import time
 import numpy as np
 import pytest
 import stores
-import tensorstore as ts
 
 from ckptkeeper.errors import InsufficientDisk, StorageError
 from ckptkeeper.format.chunks import allocate
@@ -206,11 +205,10 @@ def test_nothing_outside_the_root_is_deleted(store):
     assert keys(parent) == ["beside/a", f"{name}/a/b"]
 
 
-def test_paths_and_specs_name_the_same_place(store):
+def test_paths_name_the_same_place(store):
     fill(store, "a/b")
     assert open_store(store.url + "/").url == store.url == store.split()[0].path("run")
     assert open_store(store.path("a")).read("b") == b"a/b"
-    assert ts.KvStore.open(store.kvstore("a")).result().read("b").result().value == b"a/b"
     top = store
     while top.split()[1]:
         top = top.split()[0]
