@@ -83,7 +83,7 @@ class Keeper:
         on_save: Called with each save's report, on a background thread.
         compression: Lossless. "auto" compresses as hard as the cores allow without holding up training or a
             preemption, "max" always compresses hard, and "none" never does.
-        link_unchanged: Shares unchanged arrays between steps, as hard links.
+        link_unchanged: Shares unchanged arrays between steps, as hard links. A bucket copies them instead.
         lock_timeout: How long to wait for another writer to finish.
         host_timeout: How long to wait for the job's other processes.
         step_name: How step folders are named: "{}", "{:08}" or "checkpoint_{}". By default they are named like the

@@ -23,6 +23,7 @@ from ckptkeeper.saving.encoding import Encoding
 from ckptkeeper.saving.flattening import FlatState
 from ckptkeeper.saving.placement import SMALL_CHUNK, Room, device_room, place
 from ckptkeeper.saving.plan import Budget, copy_batches
+from ckptkeeper.saving.reuse import way_to_reuse
 from ckptkeeper.saving.write import Written
 from ckptkeeper.threads import CORES, try_start
 
@@ -42,7 +43,7 @@ class Budgeter:
         self._last_save_at: float | None = None
         self.accelerator_is_warm = self._warned = self._advised = False
         self.preparer, self.speeds = staging.Preparer(), Speeds()
-        self.encoding = Encoding(settings.compression, settings.link_unchanged and preflight.store.can_link)
+        self.encoding = Encoding(settings.compression, settings.link_unchanged and bool(way_to_reuse(preflight.store)))
         self.untrained = {0}
         """Steps at which no train step has run yet, so that its peak device memory is unknown."""
 

@@ -1,10 +1,10 @@
-"""Hard-linking the chunks that have not changed since they were last saved or resumed."""
+"""Linking the chunks that have not changed since they were last saved or resumed. In a bucket, a link is a copy."""
 
 import logging
 import math
+import random
 import secrets
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from ckptkeeper.errors import StorageError
@@ -15,7 +15,9 @@ from ckptkeeper.saving import encoding
 from ckptkeeper.saving.cutting import Chunk, sources_on_accelerators
 from ckptkeeper.saving.fingerprint import KEY_BYTES, device_batches, fingerprints
 from ckptkeeper.saving.job import Job
+from ckptkeeper.saving.reuse import way_to_reuse
 from ckptkeeper.storage import Store, join
+from ckptkeeper.threads import map_parallel
 from ckptkeeper.units import format_size
 
 log = logging.getLogger("ckptkeeper")
@@ -30,15 +32,16 @@ class _File(NamedTuple):
     size: int
     checksum: int
     nonfinite: int
-    modified: float
-    is_shared: bool = False
+    stamp: Hashable = None
+    is_linked: bool = False
+    is_checked: bool = False
 
 
 class Links:
-    """Only files that this process has written, or has read and checked, are linked."""
+    """Only files that this process has written or resumed from, and that have not been written to since, are linked."""
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self._store, self._way = store, way_to_reuse(store)
         self._key = secrets.token_bytes(KEY_BYTES)
         self._folder = ""
         self._files: dict[str, _File] = {}  # by key in the step; those that were checked longest ago come first
@@ -55,61 +58,68 @@ class Links:
         leaves = {(name, leaf.path): leaf for name, item in stored.items() for leaf in item.leaves}
         pairs = ((chunk, leaves.get((chunk.item, chunk.leaf.path))) for chunk in _worth_linking(own, self._store))
         same = {chunk: leaf for chunk, leaf in pairs if leaf and _is_stored_alike(chunk.leaf, leaf)}
-        self._folder, self._files = folder, {}
+        files = []
         for (chunk, leaf), fingerprint in zip(same.items(), fingerprints(list(same), self._key, threads), strict=True):
             checksum = int.from_bytes(leaf.checksum(chunk.position), "little")
-            key = join(folder, chunk.key)
-            with suppress(FileNotFoundError, StorageError):
-                size, modified = leaf.stored_size(chunk.position), self._store.modified(key)
-                self._files[chunk.key] = _File(fingerprint, size, checksum, FINITE, modified)
+            files.append((chunk.key, _File(fingerprint, leaf.stored_size(chunk.position), checksum, FINITE)))
+        # They may have come from scratch, unread. In a new order each time, even short jobs check them all in the end.
+        random.SystemRandom().shuffle(files)
+        self._folder, self._files = folder, self._stamped(folder, dict(files))
 
     def link(self, own: Sequence[Chunk], folder: str, threads: int, job: Job) -> list[Chunk]:
         """Links what it can into `folder`, and returns those chunks."""
         large = _worth_linking(own, self._store)
         known = {chunk: self._files[key] for chunk in large if (key := chunk.key) in self._files}
-        tried_early: dict[Chunk, bool] = {}
+        is_linked: dict[Chunk, bool] = {}
 
         def link_frozen_chunks() -> None:
             """What was linked last time probably will be again. Done now, that costs no training time."""
-            for chunk, file in known.items():
-                if file.is_shared and chunk.device:
-                    tried_early[chunk] = self._link_one(chunk.key, file, folder)
+            frozen = [chunk for chunk, file in known.items() if file.is_linked and chunk.device]
+            if self._shares_space:  # a wrong guess would cost a bucket a copy and a deletion
+                is_linked.update(self._link_all(frozen, folder, job))
             job.wait_for_steps(sources_on_accelerators(large))
 
         self._fingerprints = dict(zip(large, fingerprints(large, self._key, threads, link_frozen_chunks), strict=True))
-        linked = []
-        for chunk, file in known.items():
-            if file.fingerprint != self._fingerprints[chunk]:
-                if tried_early.get(chunk):
-                    self._store.delete(join(folder, chunk.key))
-            elif tried_early[chunk] if chunk in tried_early else self._link_one(chunk.key, file, folder):
-                chunk.checksum, chunk.nonfinite, chunk.pieces = file.checksum, file.nonfinite, []
-                chunk.stored_size = file.size
-                linked.append(chunk)
+        unchanged = {chunk: file for chunk, file in known.items() if file.fingerprint == self._fingerprints[chunk]}
+        wrong = [join(folder, chunk.key) for chunk in is_linked if is_linked[chunk] and chunk not in unchanged]
+        map_parallel(self._store.delete, wrong, self._store.small_file_threads)
+        is_linked |= self._link_all([chunk for chunk in unchanged if chunk not in is_linked], folder, job)
+        linked = [chunk for chunk in unchanged if is_linked[chunk]]
+        for chunk in linked:
+            file = known[chunk]
+            chunk.checksum, chunk.nonfinite, chunk.pieces = file.checksum, file.nonfinite, []
+            chunk.stored_size = file.size
         keys = {chunk.key for chunk in linked}
-        self._next_files = {key: file._replace(is_shared=True) for key, file in self._files.items() if key in keys}
+        self._next_files = {key: file._replace(is_linked=True) for key, file in self._files.items() if key in keys}
         return linked
 
     def written(self, folder: str) -> list[str]:
         """Call once the chunks in `folder` are written. Returns the items whose files other steps may share."""
-        for chunk, fingerprint in self._fingerprints.items():
-            if chunk.key not in self._next_files:
-                modified = self._store.modified(join(folder, chunk.key))
-                file = _File(fingerprint, chunk.stored_size, chunk.checksum, chunk.nonfinite, modified)
-                self._next_files[chunk.key] = file
+        new = {
+            chunk.key: _File(fingerprint, chunk.stored_size, chunk.checksum, chunk.nonfinite)
+            for chunk, fingerprint in self._fingerprints.items()
+            if chunk.key not in self._next_files
+        }
+        if not self._shares_space:  # a copy has a stamp of its own
+            self._next_files = self._stamped(folder, self._next_files | new)
+            return []
+        self._next_files |= self._stamped(folder, new)
         return sorted({chunk.item for chunk in self._fingerprints})
 
     def committed(self, folder: str) -> None:
         self._folder, self._files, self._fingerprints = folder, self._next_files, {}
 
     def check_some(self) -> bool:
-        """Rereads a share of the shared files, since one bad sector would otherwise take every later step.
+        """Rereads a share of the linked files, since one bad sector would otherwise take every later step.
+
+        A service checks what it stores and copies, so there each is read once, for a fault in its first upload.
 
         Returns False if one is damaged. The next save then writes it afresh.
         """
-        shared = [key for key, file in self._files.items() if file.is_shared]
+        linked = [key for key, file in self._files.items() if file.is_linked]
+        due = [key for key in linked if self._shares_space or not self._files[key].is_checked]
         buffer, is_intact = chunks.ThreadBuffer(), True
-        for key in shared[: math.ceil(len(shared) / _SAVES_FOR_A_FULL_CHECK)]:
+        for key in due[: math.ceil(len(linked) / _SAVES_FOR_A_FULL_CHECK)]:
             file, path = self._files.pop(key), join(self._folder, key)
             memory = buffer.take(chunks.room_to_read(file.size))
             try:
@@ -120,25 +130,30 @@ class Links:
             if fault:
                 is_intact = False
                 log.error(
-                    "%s %s, so every step that shares it is damaged. The next save writes it afresh.",
+                    "%s %s, so every step that shares it, or has a copy, is damaged. The next save writes it afresh.",
                     self._store.path(path),
                     fault,
                 )
             else:
-                self._files[key] = file
+                self._files[key] = file._replace(is_checked=True)
         return is_intact
 
-    def _link_one(self, key: str, file: _File, folder: str) -> bool:
-        """The file is checked under its new name, so that it cannot be swapped in between."""
-        link = join(folder, key)
-        if not self._store.link(join(self._folder, key), link):
-            return False
-        with suppress(FileNotFoundError, StorageError):
-            trailer = self._store.read(link, file.size - TRAILER, 2 * TRAILER)
-            if trailer == file.checksum.to_bytes(TRAILER, "little") and self._store.modified(link) == file.modified:
-                return True
-        self._store.delete(link)
-        return False
+    @property
+    def _shares_space(self) -> bool:
+        return bool(self._way and self._way.shares_space)
+
+    def _stamped(self, folder: str, files: dict[str, _File]) -> dict[str, _File]:
+        stamps = self._way.stamps(folder, files) if self._way else {}
+        return {key: file._replace(stamp=stamps[key]) for key, file in files.items() if key in stamps}
+
+    def _link_all(self, unchanged: list[Chunk], folder: str, job: Job) -> dict[Chunk, bool]:
+        def link(chunk: Chunk) -> bool:
+            assert self._way
+            job.check()
+            key, file = chunk.key, self._files[chunk.key]
+            return self._way.reuse(join(self._folder, key), join(folder, key), file.size, file.checksum, file.stamp)
+
+        return dict(zip(unchanged, map_parallel(link, unchanged, self._way.threads if self._way else 0), strict=True))
 
 
 class LinkAdvice:
@@ -158,15 +173,16 @@ class LinkAdvice:
         if unchanged and 4 * unchanged >= total:
             self._checksums = None
             log.warning(
-                "%s of the %s saved to %s had not changed. With link_unchanged=True, the steps would share it on disk.",
+                "%s of the %s saved to %s had not changed. With link_unchanged=True, the steps would %s.",
                 format_size(unchanged),
                 format_size(total),
                 self._store.url,
+                "share it on disk" if self._store.can_link else "copy it inside the service",
             )
 
 
 def _worth_linking(own: Sequence[Chunk], store: Store) -> list[Chunk]:
-    return [chunk for chunk in own if chunk.leaf.data_bytes >= encoding.WORTH_LINKING] if store.can_link else []
+    return [chunk for chunk in own if chunk.leaf.data_bytes >= encoding.WORTH_LINKING] if way_to_reuse(store) else []
 
 
 def _is_stored_alike(restored: Leaf, stored: Leaf) -> bool:

@@ -127,7 +127,8 @@ class Saver:
         self._budgeter.warm_up(flat, own)
         if self._links:
             self._links.warm_up(own)
-        if self._links and step and step.owned and step.shared and step.nonfinite is not None:
+        may_share = step and (step.shared or not self._store.can_link)  # hard links are counted only if it says so
+        if self._links and step and step.owned and may_share and step.nonfinite is not None:
             self._links.resumed(own, stored, step.folder, projection.threads)
 
     def wait_for_commit(self) -> None:

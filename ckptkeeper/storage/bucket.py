@@ -18,6 +18,7 @@ from ckptkeeper.units import MiB
 
 _OWN_FILES = "ckptkeeper-"
 _BLOCK = MiB
+_REMEMBERED = 32
 
 
 class BucketStore:
@@ -29,6 +30,8 @@ class BucketStore:
     def __init__(self, service: Service, root: str) -> None:
         self._service, self._root = service, root
         self.url, self.rewrite_seconds = service.url(root), service.rewrite_seconds
+        self._last_written: dict[str, tuple[bytes, str]] = {}
+        """With the content and version at hand, the next `replace` or `touch` of a file needs no read."""
 
     def path(self, key: str) -> str:
         return join(self.url, key)
@@ -117,18 +120,20 @@ class BucketStore:
         """An object is durable once its write is answered."""
 
     def replace(self, key: str, data: bytes, expected: bytes | None) -> bool:
+        seen = (None, None) if expected is None else self._last_written.get(key)
+        if seen and seen[0] == expected and self._swap(key, data, seen[1]):
+            return True
         content, version = self._current(key)
-        if content != expected:
-            return False
-        stored = self._service.put(self._name(key), data, version)
-        return stored or self._current(key)[0] == data  # a retry is refused if its first try landed
+        if seen and seen[0] == expected and content == data:  # a retry is refused if its first try landed
+            return True
+        return content == expected and (self._swap(key, data, version) or self._current(key)[0] == data)
 
     def replace_from(self, key: str, file: BinaryIO, size: int) -> None:
         self._put_file(key, file, size, self._service.version(self._name(key)))
 
     def touch(self, key: str) -> None:
-        content, version = self._service.get(self._name(key))
-        if not self._service.put(self._name(key), content, version):
+        seen = self._last_written.get(key)
+        if not (seen and self._swap(key, *seen)) and not self._swap(key, *self._service.get(self._name(key))):
             self.modified(key)  # raises if it was deleted; otherwise someone has just written it
 
     def delete(self, key: str) -> None:
@@ -194,9 +199,18 @@ class BucketStore:
         if size > PART:
             stored = service.put_in_parts(name, file, size, version)
         else:
-            stored = service.put(name, file.read(size), version)
+            stored = bool(service.put(name, file.read(size), version))
         if not stored:
             self._require_same(key, file)
+
+    def _swap(self, key: str, data: bytes, version: str | None) -> bool:
+        self._last_written.pop(key, None)
+        stored = self._service.put(self._name(key), data, version)
+        if stored:
+            if len(self._last_written) >= _REMEMBERED:
+                self._last_written.clear()
+            self._last_written[key] = data, stored
+        return stored is not None
 
     def _current(self, key: str) -> tuple[bytes | None, str | None]:
         with suppress(FileNotFoundError):

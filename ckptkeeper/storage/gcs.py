@@ -106,21 +106,22 @@ class Gcs(Service):
         answer = _send(client, "GET", self._object(name), {"alt": "media"}, headers=headers, stream=True)
         return answer.raw, answer.headers["x-goog-generation"]
 
-    def put(self, name: str, data: bytes | memoryview, version: str | None) -> bool:
-        query = {"uploadType": "media", "name": name, "ifGenerationMatch": version or 0, "fields": "name"}
+    def put(self, name: str, data: bytes | memoryview, version: str | None) -> str | None:
+        query = {"uploadType": "media", "name": name, "ifGenerationMatch": version or 0, "fields": _FIELDS}
         body = memoryview(data).cast("B") if len(data) else b""
-        return self._upload(name, "POST", self._uploads, query, data=body, headers=_BYTES) is not None
+        stored = self._upload(name, "POST", self._uploads, query, _json(_Item), data=body, headers=_BYTES)
+        return str(stored.generation) if stored else None
 
     def put_in_parts(self, name: str, file: BinaryIO, size: int, version: str | None) -> bool:
         query = {"uploadType": "resumable", "name": name, "ifGenerationMatch": version or 0}
-        answer = self._upload(name, "POST", self._uploads, query, json={"name": name})
+        answer = self._upload(name, "POST", self._uploads, query, _as_it_is, json={"name": name})
         if answer is None:
             return False
         url, stored, unsent = answer.headers["Location"], 0, b""
         while True:
             unsent += file.read(PART - len(unsent))
             headers = _BYTES | {"Content-Range": f"bytes {stored}-{stored + len(unsent) - 1}/{size}"}
-            answer = self._upload(name, "PUT", url, {}, data=unsent, headers=headers)
+            answer = self._upload(name, "PUT", url, {}, _as_it_is, data=unsent, headers=headers)
             if answer is None or answer.status_code != _INCOMPLETE:
                 return answer is not None
             kept = int(answer.headers.get("Range", "").rpartition("-")[2] or -1) + 1  # maybe not all that was sent
@@ -172,9 +173,11 @@ class Gcs(Service):
     def _object(self, name: str) -> str:
         return f"{self._api}/o/{quote(name, safe='')}"
 
-    def _upload(self, name: str, method: str, url: str, query: dict[str, Any], **options: Any) -> Any:
+    def _upload(
+        self, name: str, method: str, url: str, query: dict[str, Any], decode: Callable[[Any], Any], **options: Any
+    ) -> Any:
         """Returns the answer, or None if the condition is false."""
-        answer = self._call(name, method, url, query, lambda answer: answer, {412: None, 404: "missing"}, **options)
+        answer = self._call(name, method, url, query, decode, {412: None, 404: "missing"}, **options)
         if answer == "missing":
             self.page(name, "/", None)  # raises if it is the bucket that is missing
             return None
@@ -216,6 +219,10 @@ def _send(client: Any, method: str, url: str, query: dict[str, Any], **options: 
     except msgspec.DecodeError:
         message = f"{answer.status_code} {answer.reason}"
     raise Failure(answer.status_code, message)
+
+
+def _as_it_is(answer: Any) -> Any:
+    return answer
 
 
 def _json(kind: type[T]) -> Callable[[Any], T]:

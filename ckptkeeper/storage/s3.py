@@ -100,8 +100,9 @@ class S3(Service):
         found = client.get_object(Bucket=self.bucket, Key=name, **({"Range": byte_range} if byte_range else {}))
         return found["Body"], _etag(found)
 
-    def put(self, name: str, data: bytes | memoryview, version: str | None) -> bool:
-        return bool(self._write("put_object", name, version, body=data))
+    def put(self, name: str, data: bytes | memoryview, version: str | None) -> str | None:
+        answer = self._write("put_object", name, version, body=data)
+        return _etag(answer) if answer else None
 
     def put_in_parts(self, name: str, file: BinaryIO, size: int, version: str | None) -> bool:
         upload, stored = self._call("create_multipart_upload", name)["UploadId"], False

@@ -120,8 +120,8 @@ class Service(ABC):
         """Starts a download, with no retry. Returns the body and its version."""
 
     @abstractmethod
-    def put(self, name: str, data: bytes | memoryview, version: str | None) -> bool:
-        """Sends `data` from where it lies, in one request, if the object is at `version`."""
+    def put(self, name: str, data: bytes | memoryview, version: str | None) -> str | None:
+        """Sends `data` from where it lies, in one request, if the object is at `version`. Returns the new one."""
 
     @abstractmethod
     def put_in_parts(self, name: str, file: BinaryIO, size: int, version: str | None) -> bool:
