@@ -10,14 +10,15 @@ import orbax.checkpoint as ocp
 from ckptkeeper.config.settings import SETTINGS
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.memory.preflight import Preflight
-from ckptkeeper.orbax.errors import CannotHonour, NoCheckpoint
+from ckptkeeper.orbax.errors import CannotHonour
 from ckptkeeper.orbax.handlers import TREE_HANDLERS, Call
+from ckptkeeper.orbax.metadata import ask_checkpointer
 from ckptkeeper.orbax.one_shot import NotForUs, parse_settings, read_path, save_path, warn_of_stock
 from ckptkeeper.orbax.options import refuse_unsupported
-from ckptkeeper.orbax.restoring import restore_item
+from ckptkeeper.orbax.restoring import restore_item, stored_leaves
 from ckptkeeper.orbax.saving import as_tree
 from ckptkeeper.saving.standalone import PendingSave
-from ckptkeeper.storage import Location
+from ckptkeeper.storage import Location, open_store
 
 
 class _OneShot(ocp.Checkpointer):
@@ -70,9 +71,23 @@ class _OneShot(ocp.Checkpointer):
 
         self._wait()
         if type(self.handler) in TREE_HANDLERS:
-            with suppress(NotForUs, NoCheckpoint):
+            with suppress(NotForUs):
                 return read_path(directory, self._settings, read)
         return super().restore(directory, *args, **keywords)
+
+    def metadata(self, directory: Location) -> Any:
+        """As in Orbax, and also in a bucket that Orbax has no client for."""
+        in_stock = super().metadata
+
+        def read(checkpoint: Checkpoint, item: str | None, preflight: Preflight) -> Any:
+            if item is None or stored_leaves(checkpoint, item) is None:
+                raise NotForUs
+            return ask_checkpointer(checkpoint, item, in_stock)
+
+        if type(self.handler) in TREE_HANDLERS and not open_store(directory).local_path(""):
+            with suppress(NotForUs):
+                return read_path(directory, self._settings, read)
+        return in_stock(directory)
 
     def _wait(self) -> None:
         """Waits for the save in flight, and raises its error once."""

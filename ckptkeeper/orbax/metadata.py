@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import orbax.checkpoint as ocp
@@ -49,12 +50,26 @@ def read_item(checkpoint: Checkpoint, name: str, handler: Any) -> Any:
 
 
 def ask_handler(checkpoint: Checkpoint, name: str, handler: Any, is_tree: bool) -> Any:
-    # Orbax cannot open every bucket, and the arrays must not be copied.
-    if is_tree and not checkpoint.store.local_path(""):
-        with tempfile.TemporaryDirectory(prefix="ckptkeeper-") as scratch:
-            for key, data in item_files(name, checkpoint.items[name]).items():
-                epath.Path(scratch, key).parent.mkdir(parents=True, exist_ok=True)
-                epath.Path(scratch, key).write_bytes(data)
-            return handler.metadata(epath.Path(scratch, name))
-    with local_folder(checkpoint.store, checkpoint.item_folder(name)) as folder:
+    store, item = checkpoint.store, checkpoint.item_folder(name)
+    is_remote_tree = is_tree and not store.local_path("")
+    with _tree_metadata(checkpoint, name) if is_remote_tree else local_folder(store, item) as folder:
         return handler.metadata(epath.Path(folder))
+
+
+def ask_checkpointer(checkpoint: Checkpoint, name: str, describe: Callable[[str], Any]) -> Any:
+    """Calls the `metadata` method of one of Orbax's checkpointers on a tree in a bucket."""
+    with _tree_metadata(checkpoint, name) as folder:
+        key = join(checkpoint.folder, STEP_METADATA)
+        if checkpoint.store.exists(key):
+            epath.Path(folder, STEP_METADATA).write_bytes(checkpoint.store.read(key))
+        return describe(folder)
+
+
+@contextmanager
+def _tree_metadata(checkpoint: Checkpoint, name: str) -> Iterator[str]:
+    """A local folder that describes a tree. Orbax cannot open every bucket, and the arrays must not be copied."""
+    with tempfile.TemporaryDirectory(prefix="ckptkeeper-") as scratch:
+        for key, data in item_files(name, checkpoint.items[name]).items():
+            epath.Path(scratch, key).parent.mkdir(parents=True, exist_ok=True)
+            epath.Path(scratch, key).write_bytes(data)
+        yield f"{scratch}/{name}"

@@ -3,15 +3,17 @@
 import functools
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
+from ckptkeeper import errors
 from ckptkeeper.config.files import read_environment
 from ckptkeeper.config.settings import Settings
 from ckptkeeper.format.orbax_files import STEP_METADATA, TREE_METADATA
 from ckptkeeper.format.reading import Checkpoint
 from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.orbax import reading
-from ckptkeeper.orbax.errors import CannotHonour, like_orbax
+from ckptkeeper.orbax.errors import CannotHonour, NoCheckpoint, like_orbax
 from ckptkeeper.run import layout
 from ckptkeeper.run.opening import locate, read_folder
 from ckptkeeper.run.run import Run
@@ -44,18 +46,24 @@ def save_path(
 
 
 def read_path(path: Location, settings: Settings, read: Callable[[Checkpoint, str | None, Preflight], Any]) -> Any:
-    """Calls `read` with the checkpoint, and with the item's name if `path` is an item."""
-    with like_orbax():
-        store, folder, item = locate(open_store(path))
-        if folder is None:
-            raise NotForUs
-        is_bare = item is None and store.exists(f"{folder}/{TREE_METADATA}")
+    """Calls `read` with the checkpoint, and with the item's name if `path` is an item.
 
-        def read_item(checkpoint: Checkpoint) -> Any:
-            name = next(iter(checkpoint.items)) if is_bare else item
-            return read(checkpoint, name, reading.preflight(store, settings))
+    Raises `NotForUs`, or `NoCheckpoint` for an empty path in a bucket, which stock Orbax may be unable to open.
+    """
+    location = open_store(path)
+    with like_orbax(), suppress(errors.NoCheckpoint):
+        store, folder, item = locate(location)
+        if folder is not None:
+            is_bare = item is None and store.exists(f"{folder}/{TREE_METADATA}")
 
-        return read_folder(Run(store), folder, read_item)
+            def read_item(checkpoint: Checkpoint) -> Any:
+                name = next(iter(checkpoint.items)) if is_bare else item
+                return read(checkpoint, name, reading.preflight(store, settings))
+
+            return read_folder(Run(store), folder, read_item)
+    if not (location.local_path("") or location.entries("")):
+        raise NoCheckpoint(f"There is no checkpoint at {location.url}. Check the path.")
+    raise NotForUs
 
 
 @functools.cache

@@ -170,8 +170,10 @@ def _read(
 ) -> Any:
     try:
         manager_options(stock.get_context())
-        with suppress(NotForUs, NoCheckpoint):
+        with suppress(NotForUs):
             return read_path(path, parse_settings(settings), read)
+    except NoCheckpoint as error:
+        raise v1.errors.InvalidLayoutError(str(error)) from None
     except CannotHonour as reason:
         warn_of_stock("A load through the v1 API", str(reason))
     return in_stock()
