@@ -524,7 +524,7 @@ class Keeper:
             newest = max(keeper.steps(), default=None)
         """
         self._saver.raise_failure()
-        return sorted({step.step for step in self._run.listing().steps})
+        return sorted({step.step for step in self._run.listing(fresh=False).steps})
 
     @property
     def preempted(self) -> bool:

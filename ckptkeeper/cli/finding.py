@@ -1,5 +1,6 @@
 """Finding the runs and steps that the command line names. Writes nothing."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from ckptkeeper.run.opening import Located, StepChoice, choose, locate
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Entry, Store, open_store
+from ckptkeeper.storage.base import by_level
 from ckptkeeper.units import parse_count
 
 _USUAL_STEP = re.compile(r"(checkpoint_|ckpt_|step_)?[0-9]+")
@@ -128,29 +130,25 @@ def is_single_run(store: Store) -> bool:
 
 def search(top: Store) -> Iterator[Found]:
     """Searches every folder below `top`, except links, hidden folders, checkpoints and steps with plain numbers."""
-    pending = [top]
-    while pending:
-        store = pending.pop()
+
+    def visit(url: str) -> tuple[list[Found], list[str]]:
         try:
+            store = top if url == top.url else open_store(url)
             entries = store.entries("")
             is_run = _is_run(store, entries)
             has_weights = any(entry.name.endswith((".safetensors", ".msgpack")) for entry in entries)
             is_model = has_weights and store is not top and not is_run and locate(store).folder is not None
         except StorageError as error:
             complain(f"Skipped {error}")
-            continue
-        if is_run:
-            yield Found(store.url, Run(store))
-        elif _has_metadata(entries):
-            yield Found(store.url)
-            continue
-        elif is_model:
-            yield Found(store.url)
-        for name in (entry.name for entry in entries if _is_searched(entry)):
-            if layout.TEMPORARY in name:
-                yield Found(store.path(name), is_unfinished=True)
-            elif not (is_run and name.isdigit()):
-                pending.append(open_store(store.path(name)))
+            return [], []
+        if not is_run and _has_metadata(entries):
+            return [Found(store.url)], []
+        found = [Found(store.url, Run(store) if is_run else None)] if is_run or is_model else []
+        names = [entry.name for entry in entries if _is_searched(entry) and not (is_run and entry.name.isdigit())]
+        found += [Found(store.path(name), is_unfinished=True) for name in names if layout.TEMPORARY in name]
+        return found, [store.path(name) for name in names if layout.TEMPORARY not in name]
+
+    return itertools.chain.from_iterable(by_level(top, top.url, visit))
 
 
 def _has_runs(store: Store) -> bool:

@@ -7,6 +7,8 @@ from ckptkeeper.run.catalog import Listing
 from ckptkeeper.run.layout import MANIFEST, PRIVATE
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Store
+from ckptkeeper.storage.base import nested_threads
+from ckptkeeper.threads import map_parallel
 
 MOST_MEASURED = 100
 """Of more steps than this, a sample is measured. Looking at every file of 10,000 steps takes seconds or minutes."""
@@ -38,11 +40,13 @@ def measure_run(
 
 def _estimate(store: Store, steps: list[Step]) -> int:
     """Measures what some steps add to the one before, which they may share files with, and scales that up."""
-    added = recorded = 0
-    for sample in range(_SAMPLES):
-        position = 1 + (2 * sample + 1) * (len(steps) - 1) // (2 * _SAMPLES)
+
+    def added_at(position: int) -> int:
         seen: set[tuple[int, int]] = set()
         store.measure(steps[position - 1].folder, seen)
-        added += store.measure(steps[position].folder, seen)
-        recorded += steps[position].size + 1
+        return store.measure(steps[position].folder, seen)
+
+    positions = [1 + (2 * sample + 1) * (len(steps) - 1) // (2 * _SAMPLES) for sample in range(_SAMPLES)]
+    added = sum(map_parallel(added_at, positions, nested_threads(store)))
+    recorded = sum(steps[position].size + 1 for position in positions)
     return store.measure(steps[0].folder, set()) + added * sum(step.size + 1 for step in steps[1:]) // recorded

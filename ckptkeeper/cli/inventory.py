@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any, Literal, NamedTuple
 
-from ckptkeeper.cli.finding import search
+from ckptkeeper.cli.finding import Found, search
 from ckptkeeper.cli.footprint import measure_run
 from ckptkeeper.cli.status import Status, report_error
 from ckptkeeper.cli.survey import Survey
 from ckptkeeper.errors import CheckpointError, NoCheckpoint
 from ckptkeeper.format.unreadable import explain
 from ckptkeeper.storage import Store, join
+from ckptkeeper.storage.base import nested_threads
+from ckptkeeper.threads import map_parallel
 
 Kind = Literal["run", "unreadable", "checkpoint", "unfinished", "other"]
 
@@ -90,22 +92,26 @@ class Inventory:
         }
 
     def _find(self, check_resume: bool) -> None:
-        in_runs: set[str] = set()
-        for found in sorted(search(self._store), key=lambda found: found.url):  # a run comes before what is in it
-            key = found.url.removeprefix(self.url).strip("/")
-            if not found.run:
-                if in_runs.isdisjoint([key, *parents(key)]):
-                    self._kinds[key] = "unfinished" if found.is_unfinished else "checkpoint"
-                continue
+        def survey_of(found: Found) -> Survey | CheckpointError | None:
             try:
-                survey = self._surveys[key] = Survey(found.run, check_resume=check_resume, quick=True)
+                return Survey(found.run, check_resume=check_resume, quick=True) if found.run else None
             except CheckpointError as error:
-                self.failures.append({"path": found.url, "error": str(error)})
-                self.status, self._kinds[key] = max(self.status, report_error(error)), "unreadable"
-                continue
-            self._kinds[key] = "run"
-            in_runs.update(join(key, step.folder) for step in survey.steps)
-            in_runs.update(join(key, folder) for left in survey.leftovers for folder in left.folders)
+                return error
+
+        in_runs: set[str] = set()
+        everything = sorted(search(self._store), key=lambda found: found.url)  # a run comes before what is in it
+        surveys = map_parallel(survey_of, everything, nested_threads(self._store))
+        for found, survey in zip(everything, surveys, strict=True):
+            key = found.url.removeprefix(self.url).strip("/")
+            if isinstance(survey, CheckpointError):
+                self.failures.append({"path": found.url, "error": str(survey)})
+                self.status, self._kinds[key] = max(self.status, report_error(survey)), "unreadable"
+            elif survey:
+                self._kinds[key], self._surveys[key] = "run", survey
+                in_runs.update(join(key, step.folder) for step in survey.steps)
+                in_runs.update(join(key, folder) for left in survey.leftovers for folder in left.folders)
+            elif in_runs.isdisjoint([key, *parents(key)]):
+                self._kinds[key] = "unfinished" if found.is_unfinished else "checkpoint"
 
     def _measure(self) -> Iterator[Part]:
         seen: set[tuple[int, int]] = set()

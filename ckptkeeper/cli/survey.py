@@ -13,12 +13,14 @@ from ckptkeeper.run import pruning
 from ckptkeeper.run.aside import Aside
 from ckptkeeper.run.catalog import Listing
 from ckptkeeper.run.divergence import rewind_advice
+from ckptkeeper.run.documents import policy_of
 from ckptkeeper.run.layout import final_name, number_of
 from ckptkeeper.run.linked import with_links
 from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.retention import Decision, Verdict, decide
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import Step
+from ckptkeeper.storage.base import together
 
 _ABANDONED_SECONDS = 3600.0
 
@@ -53,8 +55,8 @@ class Survey:
         """
         self.run = run = Run(run.store, run.step_name, finds_links=False) if quick else run
         self.url = run.store.url
-        self.managed = run.manifest() is not None
-        self.stored_policy = run.policy()
+        manifest = run.manifest()
+        self.managed, self.stored_policy = manifest is not None, policy_of(manifest)
         self.policy = rules or self.stored_policy
         self.listing = _checked_listing(run) if check_resume else run.listing()
         plan = partial(pruning.plan, run.store, policy=self.policy, check=run.completeness, thin_last=thin_last)
@@ -63,10 +65,11 @@ class Survey:
             self.decision = plan([with_links(run.store, step) for step in self.listing.steps])
         self.steps = [verdict.step for verdict in self.decision.verdicts]
         self.resume = next((step for step in reversed(self.steps) if step.resumable), None)
-        self.writer = run.writer()
+        self.writer, aside = together(run.store, run.writer, run.aside)
         self.foreign = [step for step in self.steps if not step.owned and not step.damage]
-        self.notes = {step.folder: run.pin_note(step) for step in self.steps if step.pinned}
-        self.aside: dict[Aside, int] = {aside: run.unshared_bytes([aside.folder]) for aside in run.aside()}
+        notes = {step.folder: partial(run.pin_note, step) for step in self.steps if step.pinned}
+        self.notes = dict(zip(notes, together(run.store, *notes.values()), strict=True))
+        self.aside: dict[Aside, int] = {one: run.unshared_bytes([one.folder]) for one in aside}
         # Without a manifest there is no lock to tell whether `ck.save` is writing them.
         reclaimable = run.reclaimable(self.listing) if self.managed else []
         self.leftovers = [

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from ckptkeeper.errors import DamagedCheckpoint
 from ckptkeeper.format.checksums import DOCUMENT_LIMIT
-from ckptkeeper.run.documents import read_manifest, update_manifest
+from ckptkeeper.run.documents import StoredManifest, read_manifest, write_manifest
 from ckptkeeper.run.layout import ASIDE, MANIFEST, Manifest
 from ckptkeeper.storage import Store, join
 
@@ -26,16 +26,20 @@ class ManifestFile:
 
     def read(self) -> Manifest | None:
         if self.backup is None:
-            return read_manifest(self._store)
-        return self._read_if_intact(self.backup) or self.backup
+            return read_manifest(self._store).manifest
+        stored = self._read_if_intact(self.backup)
+        return stored.manifest if stored else self.backup
 
     def update(self, **changes: Any) -> Manifest:
         """Changes these fields, and creates the manifest if there is none."""
-        if self.backup and not self._read_if_intact(self.backup):
+        stored = self._read_if_intact(self.backup) if self.backup else read_manifest(self._store)
+        if stored is None:
+            assert self.backup
             self.set_aside_if_damaged()
             log.warning("The manifest of %s was lost, and is written again with the same policy.", self._store.url)
-            changes = asdict(self.backup) | changes
-        manifest = update_manifest(self._store, lambda manifest: replace(manifest, **changes))
+            changes, stored = asdict(self.backup) | changes, read_manifest(self._store)
+        manifest = replace(stored.manifest or Manifest(secrets.token_hex(16)), **changes)
+        write_manifest(self._store, manifest, stored)
         if self.backup:
             self.backup = manifest
         return manifest
@@ -50,11 +54,12 @@ class ManifestFile:
             self._store.delete(MANIFEST)
             log.warning("The manifest of %s was damaged. It is kept as %s.", self._store.url, self._store.path(copy))
 
-    def _read_if_intact(self, backup: Manifest) -> Manifest | None:
+    def _read_if_intact(self, backup: Manifest) -> StoredManifest | None:
+        """Also brings the backup up to date."""
         with suppress(DamagedCheckpoint):
-            manifest = read_manifest(self._store)
+            stored = read_manifest(self._store)
             # A deleted manifest reads as one without a policy, and nothing else ever removes a policy.
-            if manifest and (manifest.policy is not None or backup.policy is None):
-                self.backup = manifest
-                return manifest
+            if stored.manifest and (stored.manifest.policy is not None or backup.policy is None):
+                self.backup = stored.manifest
+                return stored
         return None

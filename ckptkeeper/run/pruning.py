@@ -19,14 +19,13 @@ from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.retention import Decision, Verdict, decide, with_last_thinned
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import MARKER, Store, join
-from ckptkeeper.storage.base import together
+from ckptkeeper.storage.base import nested_threads, together
 from ckptkeeper.threads import map_parallel, try_start
 
 log = logging.getLogger("ckptkeeper")
 
 _NEWEST_CONFIRMED = 5
 """A prune reads the records of this many of the newest steps again. It cannot read all: a run may keep thousands."""
-_CHECKED_AT_ONCE = 8  # each check holds a table of contents, and has threads of its own
 
 
 def plan(
@@ -59,8 +58,7 @@ def plan(
         decision = decision.overriding(Verdict(step, "drop", ("a save needs its room",)) for step in given_up)
         if not decision.changes:
             break
-        threads = min(store.small_file_threads, _CHECKED_AT_ONCE)
-        found = map_parallel(check.fault, decision.relied_on, threads) if check else []
+        found = map_parallel(check.fault, decision.relied_on, nested_threads(store)) if check else []
         faults = {step.folder: fault for step, fault in zip(decision.relied_on, found, strict=False)}
         if not any(faults.values()):
             break

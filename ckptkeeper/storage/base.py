@@ -5,12 +5,15 @@ FileNotFoundError. A full store raises InsufficientDisk. Any other failure is re
 raised as StorageError.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol, TypeVar
 
 from ckptkeeper.threads import map_parallel
 from ckptkeeper.units import MiB
+
+N = TypeVar("N")
+R = TypeVar("R")
 
 MARKER = "commit_success.txt"
 """Orbax's sign of a finished folder. It is written last and removed first."""
@@ -143,9 +146,23 @@ def useful_threads(store: FileOperations, files: int, size: int) -> int:
     return max(store.small_file_threads, min(store.threads, 1 + files // 64 + size // MiB))
 
 
+def nested_threads(store: FileOperations) -> int:
+    """How many tasks to run at once if each has threads of its own, like a walk."""
+    return store.small_file_threads // 2
+
+
 def together(store: FileOperations, *calls: Callable[[], Any]) -> list[Any]:
     """Returns the results of small operations that do not depend on each other, in one round trip if it can."""
     return map_parallel(lambda call: call(), calls, store.small_file_threads)
+
+
+def by_level(store: FileOperations, top: N, visit: Callable[[N], tuple[R, list[N]]]) -> Iterator[R]:
+    """Yields the result of visiting each node of a tree, a whole level at a time. A visit also returns the children."""
+    level = [top]
+    while level:
+        visited = map_parallel(visit, level, store.small_file_threads if len(level) > 1 else 0)
+        yield from (result for result, _ in visited)
+        level = [child for _, children in visited for child in children]
 
 
 def join(*parts: str) -> str:

@@ -16,9 +16,10 @@ from typing import Any, BinaryIO, TypeVar, cast
 import tenacity
 
 from ckptkeeper.errors import InsufficientDisk, StorageError
-from ckptkeeper.storage import mount_table, trees, uncached
-from ckptkeeper.storage.base import Entry, File, Space, join
+from ckptkeeper.storage import mount_table, uncached
+from ckptkeeper.storage.base import Entry, File, Space, by_level, join
 from ckptkeeper.storage.commits import ByRename
+from ckptkeeper.storage.removal import remove_tree
 from ckptkeeper.threads import CORES, map_parallel
 from ckptkeeper.units import MiB, format_size
 
@@ -155,7 +156,7 @@ class LocalStore:
                 return File(key, info.st_size, (info.st_dev, info.st_ino), info.st_nlink, entry.is_link), []
             return None, []
 
-        return list(filter(None, trees.by_level(Entry(folder, True), visit, self.small_file_threads)))
+        return list(filter(None, by_level(self, Entry(folder, True), visit)))
 
     def measure(self, key: str, seen: set[tuple[int, int]], skip: Collection[str] = ()) -> int:
         def visit(current: str) -> tuple[os.stat_result | None, list[str]]:
@@ -168,7 +169,7 @@ class LocalStore:
                 return info, []
 
         total = 0
-        for info in trees.by_level(key, visit, self.small_file_threads):
+        for info in by_level(self, key, visit):
             if info and (info.st_dev, info.st_ino) not in seen:
                 total += 512 * info.st_blocks
                 if info.st_nlink > 1 and not stat.S_ISDIR(info.st_mode):
@@ -300,7 +301,7 @@ class LocalStore:
     def delete_tree(self, folder: str, shadow: str | None = None) -> None:
         if shadow and not os.path.isdir(self.path(shadow)):
             return
-        failures = trees.remove(self._inside(folder), self.small_file_threads)
+        failures = remove_tree(self._inside(folder), self.small_file_threads)
         if failures:
             raise OSError(failures[0].errno, failures[0].strerror or str(failures[0]), self.path(folder))
 

@@ -1,26 +1,12 @@
-"""Going through a tree of local folders, several files at a time where each operation waits for a server."""
+"""Removing a tree of local folders, several files at a time where each operation waits for a server."""
 
 import os
-from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TypeVar
 
 from ckptkeeper.threads import map_parallel
 
-N = TypeVar("N")
-R = TypeVar("R")
 
-
-def by_level(top: N, visit: Callable[[N], tuple[R, list[N]]], threads: int) -> Iterator[R]:
-    """Yields the result of visiting each node. A visit also returns the node's children."""
-    level = [top]
-    while level:
-        visited = map_parallel(visit, level, threads if len(level) > 1 else 0)
-        yield from (result for result, _ in visited)
-        level = [child for _, children in visited for child in children]
-
-
-def remove(path: str, threads: int) -> list[OSError]:
+def remove_tree(path: str, threads: int) -> list[OSError]:
     """Removes as much of a folder as it can, and returns the failures.
 
     Like `shutil.rmtree` it works through descriptors, so a link that appears meanwhile is not followed.
