@@ -17,9 +17,10 @@ from ckptkeeper.memory.projection import SMALLEST_CHUNK, Demand
 from ckptkeeper.restoring.progress import progress_bar
 from ckptkeeper.run.opening import open_step
 from ckptkeeper.saving.cutting import cut_state
+from ckptkeeper.saving.destination import Destination
 from ckptkeeper.saving.flattening import FlatState
 from ckptkeeper.saving.standalone import start_save
-from ckptkeeper.storage import Location
+from ckptkeeper.storage import Location, open_store
 from ckptkeeper.units import Size
 
 _PATIENCE_SECONDS = 6 * 3600.0  # the other processes wait while the first writes the whole file
@@ -73,9 +74,9 @@ def save(
 
 
 def _save_folder(path: Location, state: Any, overwrite: bool, host_budget: Size) -> None:
-    settings = Settings.parse({"host_budget": host_budget})
+    destination, settings = Destination(open_store(path)), Settings.parse({"host_budget": host_budget})
     with progress_bar("Saving", FlatState(state).nbytes // jax.process_count()) as advance:
-        start_save(path, state, settings, overwrite=overwrite, background=False, progress=advance).wait()
+        start_save(destination, state, settings, overwrite=overwrite, background=False, progress=advance).wait()
 
 
 def _export(export: Export, state: Any, host_budget: Size) -> None:

@@ -17,6 +17,7 @@ from ckptkeeper.orbax.errors import CannotHonour, NoCheckpoint, like_orbax
 from ckptkeeper.run import layout
 from ckptkeeper.run.opening import locate, read_folder
 from ckptkeeper.run.run import Run
+from ckptkeeper.saving.destination import Destination
 from ckptkeeper.saving.standalone import PendingSave, start_save
 from ckptkeeper.storage import Location, open_store
 
@@ -39,9 +40,10 @@ def save_path(
     names = {entry.name for entry in open_store(path).entries("")} if overwrite else set()
     if names and not names & {layout.MANIFEST, layout.RECORD, STEP_METADATA, TREE_METADATA}:
         raise CannotHonour("ckptkeeper never overwrites a folder that holds other files than a checkpoint.")
+    destination = Destination(open_store(path), may_nest=True)
     with like_orbax():
         return start_save(
-            path, state, settings, overwrite=overwrite, custom_metadata=custom_metadata, background=background
+            destination, state, settings, overwrite=overwrite, custom_metadata=custom_metadata, background=background
         )
 
 
@@ -58,6 +60,8 @@ def read_path(path: Location, settings: Settings, read: Callable[[Checkpoint, st
 
             def read_item(checkpoint: Checkpoint) -> Any:
                 name = next(iter(checkpoint.items)) if is_bare else item
+                if name and name not in list(checkpoint.items):  # stock Orbax has added it to the folder
+                    raise NotForUs
                 return read(checkpoint, name, reading.preflight(store, settings))
 
             return read_folder(Run(store), folder, read_item)

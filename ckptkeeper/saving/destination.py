@@ -18,9 +18,10 @@ log = logging.getLogger("ckptkeeper")
 class Destination:
     """A checkpoint that replaces another is committed beside it first, so that the old one is whole until then."""
 
-    def __init__(self, location: Store) -> None:
+    def __init__(self, location: Store, *, may_nest: bool = False) -> None:
+        """With `may_nest`, it may be added to another checkpoint's folder, and is then deleted with that."""
         self.store, self.name = location.split()
-        self.url = location.url
+        self.url, self._may_nest = location.url, may_nest
         if not self.name or layout.TEMPORARY in self.name:
             raise ValueError(f"{self.url} cannot be a checkpoint's folder. Give a folder below it, or another name.")
         self._replacement = f"{self.name}{layout.TEMPORARY}-new"
@@ -63,7 +64,7 @@ class Destination:
         names = {entry.name for entry in store.entries(self.name)}
         if store.exists(self.name):
             raise StepExists(f"{self.url} is a file, and a checkpoint is a folder. Give another path.")
-        if store.exists(layout.RECORD):
+        if store.exists(layout.RECORD) and not (self._may_nest and (not names or layout.RECORD in names)):
             raise StepExists(f"{self.url} is inside the checkpoint {store.url}. Give a path outside it.")
         if not names:
             return False
@@ -73,6 +74,10 @@ class Destination:
             raise StepExists(f"{self.url} holds other files, so it is never overwritten. Give a new or empty folder.")
         if not overwrite:
             raise StepExists(f"{self.url} already holds a checkpoint. Pass overwrite=True, or give another path.")
+        for file in store.walk(self.name):
+            if file.key.endswith(f"/{layout.MANIFEST}"):
+                run = store.path(file.key.rpartition("/")[0])
+                raise StepExists(f"{self.url} holds the run {run}, so it is never overwritten. Give another path.")
         return True
 
     def _belongs_to_run(self, names: set[str]) -> bool:

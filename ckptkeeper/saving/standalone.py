@@ -32,7 +32,7 @@ from ckptkeeper.saving.job import Job
 from ckptkeeper.saving.pipeline import Share, write_items
 from ckptkeeper.saving.placement import Room
 from ckptkeeper.saving.plan import Budget
-from ckptkeeper.storage import MARKER, Location, Store, join, open_store, useful_threads
+from ckptkeeper.storage import MARKER, Store, join, useful_threads
 from ckptkeeper.threads import map_parallel
 
 log = logging.getLogger("ckptkeeper")
@@ -42,7 +42,7 @@ _started: WeakValueDictionary[tuple[int, str], "PendingSave"] = WeakValueDiction
 
 
 def start_save(
-    path: Location,
+    destination: Destination,
     state: Any,
     settings: Settings,
     *,
@@ -59,7 +59,6 @@ def start_save(
         background: Whether to spend the budget on copies, so as to return early.
         progress: Is told how many bytes of the state each written file holds.
     """
-    destination = Destination(open_store(path))
     earlier = _started.get((os.getpid(), destination.url))
     if earlier:  # or this save would clear its files, as if it had been killed
         earlier.join()

@@ -102,6 +102,22 @@ def test_braxs_calls(tmp_path, installed):
     assert_same(load(), ours)
 
 
+def test_a_checkpoint_may_be_added_to_the_folder_of_another(run, tmp_path):
+    with ckptkeeper.orbax.install(), ocp.CheckpointManager(run) as manager:
+        manager.save(1, args=ocp.args.StandardSave(state_at(1)))
+        ocp.PyTreeCheckpointer().save(tmp_path / "bare", state_at(1))
+    for outer in (run / "1", tmp_path / "bare"):
+        ocp.PyTreeCheckpointer().save(outer / "stock", state_at(4))
+        with ckptkeeper.orbax.install():
+            checkpointer = ocp.PyTreeCheckpointer()
+            for step in (2, 3):
+                checkpointer.save(outer / "ema", state_at(step), force=True)
+            assert [checkpointer.restore(outer / name)["step"] for name in ("ema", "stock")] == [3, 4]
+        assert is_ours(outer / "ema") and ck.load(outer)["step"] == 1
+    with pytest.raises(ValueError, match="inside"):
+        checkpointer.save(run / "1/default", state_at(2), force=True)
+
+
 def test_the_standard_checkpointer_goes_both_ways(tmp_path):
     make_key = jax.random.key if hasattr(ocp.v1, "save") else jax.random.PRNGKey  # the older refuses a typed target
     state = {"layers": {0: jnp.ones(3, jnp.bfloat16)}, "key": make_key(1), "step": 4}

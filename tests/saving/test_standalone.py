@@ -78,8 +78,18 @@ def test_overwriting_must_be_asked_for_and_leaves_nothing_beside(location):
 def test_runs_steps_and_other_files_are_never_overwritten(run, tmp_path):
     save_steps(run, [1])
     (tmp_path / "notes.txt").write_text("mine")
+    ck.save(tmp_path / "outer", state_at(1))
+    save_steps(tmp_path / "outer/tuned/a", [1])
     before = files_below(tmp_path)
-    for path in (run, run / "1", run / "1/default", tmp_path, tmp_path / "notes.txt"):
+    for path in (
+        run,
+        run / "1",
+        run / "1/default",
+        run / "1/new",
+        tmp_path / "outer",
+        tmp_path,
+        tmp_path / "notes.txt",
+    ):
         with pytest.raises(ck.StepExists):
             ck.save(path, state_at(2), overwrite=True)
     assert files_below(tmp_path) == before
@@ -120,9 +130,9 @@ def test_the_old_checkpoint_that_a_kill_left_goes_only_if_it_was_replaced(run, l
 def test_a_save_waits_for_the_one_in_flight_to_the_same_path(run, monkeypatch):
     gate, sync = threading.Event(), LocalStore.sync
     monkeypatch.setattr(LocalStore, "sync", lambda *arguments: gate.wait(30) and sync(*arguments))
-    first = start_save(run, state_at(1), Settings())
+    first = start_save(Destination(open_store(run)), state_at(1), Settings())
     threading.Timer(0.05, gate.set).start()
-    start_save(run, state_at(2), Settings(), overwrite=True).wait()
+    start_save(Destination(open_store(run)), state_at(2), Settings(), overwrite=True).wait()
     first.wait()
     assert ck.load(run)["step"] == 2
 
@@ -179,7 +189,7 @@ def test_a_background_save_has_its_own_copy_and_writes_items_with_metadata(run, 
     monkeypatch.setattr(LocalStore, "sync", lambda *arguments: gate.wait(30) and sync(*arguments))
     weights = np.ones(4)
     state = ck.Items(params=Tree({"w": weights}), config={"name": "a"})
-    pending = start_save(run, state, Settings(), custom_metadata={"note": 1})
+    pending = start_save(Destination(open_store(run)), state, Settings(), custom_metadata={"note": 1})
     weights[:] = 0
     assert not pending.done() and not run.exists()
     gate.set()
