@@ -222,7 +222,7 @@ def _open_foreign(store: Store, path: str, dropped: tuple[str, ...]) -> "Checkpo
     if _is_model(store, path, entries):
         file = safetensors.file_in(store, path, [entry.name for entry in entries if not entry.is_folder])
         return safetensors.SafetensorsCheckpoint(store, path, file)
-    from ckptkeeper.format.foreign.checkpoint import ForeignCheckpoint  # tensorstore is slow to import
+    from ckptkeeper.format.foreign.checkpoint import ForeignCheckpoint  # NumPy is slow to import
 
     return ForeignCheckpoint(store, path, dropped)
 
@@ -258,8 +258,11 @@ def _on_primary(cluster: "Cluster | None", topic: str, action: Callable[[], Any]
 
 def _newest_unthinned(run: Run, among: StepFilter, below: int | None) -> Step | None:
     """The next step for a fallback to try. None if there is none left, or the run is empty."""
-    steps = list(filter(among, readable_steps(run, fresh=False)))
-    found = [step for step in steps if not step.thinned and (below is None or step.step < below)]
+    for fresh in (False, True):
+        steps = list(filter(among, readable_steps(run, fresh=fresh)))
+        found = [step for step in steps if not step.thinned and (below is None or step.step < below)]
+        if not found or not found[-1].owned or run.is_unchanged(found[-1]):  # a prune may have thinned it since
+            break
     if steps and not found and below is None:
         raise DamagedCheckpoint(
             f"{run.store.url} has only thinned steps, which cannot be resumed. Nothing was changed. "

@@ -87,6 +87,10 @@ class Run:
         """Returns a step, usually without reading the others."""
         return self._scan(self.manifest(), only=number).find(number)
 
+    def is_unchanged(self, step: Step) -> bool:
+        """Returns whether one of the run's own steps still is as it was listed."""
+        return self._catalog.confirm(step)
+
     def find(self, number: int) -> Step:
         listing = self.listing(fresh=False)
         step = listing.find(number)

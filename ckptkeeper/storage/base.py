@@ -50,6 +50,8 @@ class FileOperations(Protocol):
     """How many bytes to ask for at a time when streaming a file."""
     copies: int
     """How many times its size in host memory a read or a write takes, besides the caller's buffer."""
+    rewrite_seconds: float
+    """A file that is written again sooner than this may be throttled."""
     can_link: bool
     """Whether `link` is worth trying."""
 
@@ -66,9 +68,6 @@ class FileOperations(Protocol):
 
     def local_path(self, key: str) -> Path | None:
         """A path that `open` accepts, or None if the store has no such paths."""
-
-    def kvstore(self, key: str) -> dict[str, Any]:
-        """The tensorstore spec of the folder `key`."""
 
     def space(self) -> Space: ...
 

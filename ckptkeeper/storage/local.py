@@ -80,6 +80,7 @@ def _retried(method: F) -> F:
 class LocalStore:
     read_size = 4 * MiB
     copies = 0
+    rewrite_seconds = 0.0
     can_link = True
 
     def __init__(self, root: str) -> None:
@@ -112,9 +113,6 @@ class LocalStore:
     def split(self) -> tuple["LocalStore", str]:
         parent, name = os.path.split(self.url)
         return LocalStore(parent), name
-
-    def kvstore(self, key: str) -> dict[str, Any]:
-        return {"driver": "file", "path": self.path(key) + "/"}
 
     def space(self) -> Space:
         for folder in (Path(self.url), *Path(self.url).parents):  # the root may not exist yet
@@ -252,7 +250,7 @@ class LocalStore:
                 folder = folder.rpartition("/")[0]
         paths = [self.path(key) for key in (*keys, *folders)]
         threads = min(_SYNC_THREADS, 1 + len(paths) // 6) if len(keys) > 1 else 0
-        map_parallel(uncached.sync, paths, max(threads, self.small_file_threads))
+        map_parallel(uncached.sync, paths, max(threads, 2 * self.small_file_threads))
 
     @_translated
     def replace(self, key: str, data: bytes, expected: bytes | None) -> bool:

@@ -148,10 +148,12 @@ def _work(method: str, runs: str, timed: Timer) -> None:
     for name, (leaves, shape) in STATES.items():
         run, state = f"{runs}/leaves-{leaves}", jax.block_until_ready(_state(leaves, shape))
         manager = opened(run, KEPT)
-        for step in range(1, KEPT + 1):
-            manager.save(step, state)()
-        for step in range(KEPT + 1, SAVES + 1):
+        for step in range(1, SAVES + 1):
+            state = jax.block_until_ready(jax.tree.map(jax.numpy.negative, state))  # so that no link is suggested
             manager.wait()
+            if step <= KEPT:  # only the saves that prune are timed
+                manager.save(step, state)()
+                continue
             with timed(f"{name}: until durable"):
                 with timed(f"{name}: stall"):
                     wait = manager.save(step, state)

@@ -9,13 +9,15 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from support import assert_same, save_steps, state_at
 from terminal import cli
 
 import ckptkeeper as ck
 from ckptkeeper.errors import StorageError
+from ckptkeeper.run.documents import update_record
 from ckptkeeper.run.layout import RECORD
-from ckptkeeper.storage import local, mount_table
+from ckptkeeper.storage import local, mount_table, open_store
 from ckptkeeper.storage.local import LocalStore
 
 
@@ -82,6 +84,17 @@ def test_a_step_that_is_damaged_between_opening_and_resuming_is_passed_over(run,
     with ck.Keeper(run) as keeper:
         (run / "2" / RECORD).write_bytes(b"{")
         assert_same(keeper.resume(state_at(0)), (state_at(1), 1))
+
+
+def test_a_step_that_is_thinned_between_opening_and_resuming_is_never_resumed(run, nfs):
+    def items(step):
+        return ck.Items(params=state_at(step), moments=state_at(step))
+
+    save_steps(run, [1, 2], items)
+    with ck.Keeper(run) as keeper:  # as by a prune of the last step that began just before
+        thinned = {"items": {"params": 1}, "dropped_items": ["moments"]}
+        update_record(open_store(run), "2", lambda record: replace(record, **thinned))
+        assert_same(keeper.resume(items(0), partial=True), (items(1), 1))
 
 
 def test_the_train_loop_waits_for_four_file_operations(run, nfs, monkeypatch):
