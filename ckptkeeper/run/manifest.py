@@ -1,7 +1,9 @@
 """Reading and updating a run's manifest, and writing it again if it is lost while the run trains."""
 
 import logging
+import math
 import secrets
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -21,8 +23,14 @@ class ManifestFile:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._written_at = -math.inf
         self.backup: Manifest | None = None
         """Set by the writer, and then kept up to date. It stands in for a manifest that is damaged or deleted."""
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether it was written so recently that the store may throttle another write."""
+        return time.monotonic() - self._written_at < self._store.rewrite_seconds
 
     def read(self) -> Manifest | None:
         if self.backup is None:
@@ -40,6 +48,8 @@ class ManifestFile:
             changes, stored = asdict(self.backup) | changes, read_manifest(self._store)
         manifest = replace(stored.manifest or Manifest(secrets.token_hex(16)), **changes)
         write_manifest(self._store, manifest, stored)
+        if manifest != stored.manifest:
+            self._written_at = time.monotonic()
         if self.backup:
             self.backup = manifest
         return manifest

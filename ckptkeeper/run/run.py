@@ -295,7 +295,9 @@ class Run:
         leftovers = self.reclaimable(listing)  # now, while no writer can commit one of them
         dropped = {verdict.step.folder for verdict in decision.changes if verdict.action == "drop"}
         with suppress(InsufficientDisk):  # the index can wait; a full disk needs the prune
-            self._reindex([step for step in listing.steps if step.folder not in dropped])
+            # An exit must not wait for the index, which the next prune rebuilds. But it must not name a lost last step.
+            if not self.manifest_file.is_resting or any(last.folder in dropped for last in listing.steps[-1:]):
+                self._reindex([step for step in listing.steps if step.folder not in dropped])
         try:
             done, garbage = pruning.carry_out(self.store, decision, self.events, fence, self.trash)
         finally:
