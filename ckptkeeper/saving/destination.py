@@ -107,13 +107,14 @@ class Destination:
         self._discard(old)
 
     def _discard_replaced(self) -> None:
-        """Deletes an old checkpoint only if the very one that replaced it is in place. Otherwise it may be the best."""
+        """An old checkpoint goes only if it, or the very one that replaced it, is in place. It may be the best left."""
         store = self.store
         names = (layout.final_name(entry.name) for entry in store.entries(""))
         for old in {name for name in names if re.fullmatch(rf"{re.escape(self._replaced)}[0-9]{{8}}", name)}:
             with suppress(DamagedCheckpoint):
                 record = read_record(store, self.name)
-                if self._is_uncommitted(old) or (record and old == self._replaced + record.token[:8]):
+                is_spare = record and (old == self._replaced + record.token[:8] or record == read_record(store, old))
+                if is_spare or self._is_uncommitted(old):
                     self._discard(old)
 
     def _discard(self, folder: str) -> None:

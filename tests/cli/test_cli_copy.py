@@ -13,6 +13,7 @@ from terminal import COMMAND, Terminal, cli, refusal, snapshot
 import ckptkeeper as ck
 from ckptkeeper.cli.copy.files import Copier
 from ckptkeeper.format.reading import OwnCheckpoint
+from ckptkeeper.storage import MARKER, open_store
 
 STEPS = [100, 200, 300, 400, 500]
 
@@ -76,6 +77,27 @@ def test_a_killed_copy_leaves_no_step_and_is_finished_by_the_next(run, tmp_path)
     assert not list(copy.glob("*tmp*"))
     assert files_below(copy / "400") == files_below(run / "400") == before
     assert files_below(copy / "500") == files_below(run / "500")
+
+
+@pytest.mark.slow
+def test_an_interrupted_copy_of_a_pinned_or_a_stock_step_to_a_bucket_is_finished(run, bucket, monkeypatch):
+    cli("pin", stock_run(run), 300)
+    copy_checkpoint = Copier.copy_checkpoint
+
+    def then_fail(*arguments):
+        copy_checkpoint(*arguments)
+        raise ck.DamagedCheckpoint("It differs.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Copier, "copy_checkpoint", then_fail)
+        assert results(run, 300, bucket, status=1) == {300: "failed"}
+    assert not open_store(bucket).entries("300")
+    for name, data in files_below(run / "300").items():  # as a kill before the commit leaves it
+        if name != MARKER:
+            open_store(bucket).write(f"300/{name}", data)
+    assert results(run, 300, bucket) == {300: "copied"}
+    open_store(bucket).write("200/notes.txt", b"mine")
+    assert results(run, 200, bucket, status=1) == {200: "failed"}
 
 
 def test_a_damaged_step_is_left_out_and_the_others_are_copied(run, tmp_path):

@@ -70,7 +70,7 @@ def kill_saves(folder, is_atomic):
         assert found
         if is_atomic or names_in(path) == names_in(f"{folder}-whole/best"):
             ck.save(path, state_at(0), overwrite=True)
-            assert names_in(folder) == ["best"]
+            assert names_in(folder) == ["best"], names_in(folder)
         else:  # the old one stays, for its owner to move back
             open_store(folder).split()[0].delete_tree("run")
 

@@ -11,7 +11,7 @@ from ckptkeeper.memory.preflight import Preflight
 from ckptkeeper.memory.projection import LARGEST_CHUNK, Demand
 from ckptkeeper.restoring.progress import progress_bar
 from ckptkeeper.run.documents import read_record
-from ckptkeeper.run.layout import PRIVATE, RECORD
+from ckptkeeper.run.layout import PIN, PRIVATE, RECORD
 from ckptkeeper.run.opening import Located
 from ckptkeeper.storage import MARKER, File, Store, join
 from ckptkeeper.storage.transfer import Advance, begin_alike, open_file
@@ -57,6 +57,19 @@ class Copier:
                 f"The copy needs {format_size(needed)}, and {self._destination.url} has {format_size(free)} free. "
                 "Free some space, or name fewer steps."
             )
+
+    def is_partial_copy(self, folder: str) -> bool:
+        """Whether the destination's folder of this name holds nothing that the source's lacks."""
+        there = self._destination
+        sizes = {file.key: file.size for file in self.files_of(folder)}
+        may_differ = (join(folder, PIN), join(folder, RECORD))
+        files = [file for file in there.walk(folder) if file.size and file.key not in may_differ]
+
+        def is_copy(file: File) -> bool:
+            key, size = file.key, file.size
+            return sizes.get(key) == size and begin_alike(self._source, key, there, key, size)
+
+        return all(map_parallel(is_copy, files, self._threads(files)))
 
     def copy_checkpoint(self, folder: str, draft: str, title: str) -> None:
         """Durably fills the uncommitted folder `draft`, and reads it back."""

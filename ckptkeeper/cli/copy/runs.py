@@ -1,6 +1,7 @@
 """Copying steps into a run, as its writer, each with the commit that a save has."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from ckptkeeper.cli.copy.files import Copier
@@ -108,6 +109,7 @@ def _copy(source: Run, writer: Writer, copier: Copier, step: Step) -> None:
         fault = step.damage or source.completeness.fault(step)
         if fault:
             raise DamagedCheckpoint(f"Step {step.step} is damaged, and was not copied: {fault}")
+        _clear_uncommitted(writer, step.folder, copier.is_partial_copy)
         draft = writer.begin(step.step, step.folder)
         try:
             copier.copy_checkpoint(step.folder, draft.files, f"step {step.step}")
@@ -116,9 +118,20 @@ def _copy(source: Run, writer: Writer, copier: Copier, step: Step) -> None:
             writer.publish(draft)
         except BaseException:
             writer.abort(draft)
+            with suppress(CheckpointError, OSError):
+                _clear_uncommitted(writer, step.folder, lambda _: True)
             raise
     if step.shared:
         copier.remember(step.folder)
+
+
+def _clear_uncommitted(writer: Writer, folder: str, is_ours: Callable[[str], bool]) -> None:
+    """In a bucket, the writer itself leaves an uncommitted step alone if it has a pin, or stock Orbax's metadata."""
+    store = writer.run.store
+    names = [entry.name for entry in store.entries(folder)]
+    if names and store.commits.missing_file(names) and is_ours(folder):
+        writer.lease.check()
+        store.delete_tree(folder)
 
 
 def _update(source: Run, destination: Run, step: Step, there: Step) -> None:
