@@ -116,7 +116,7 @@ class _OneShot(ocp.Checkpointer):
 
 
 class Checkpointer(_OneShot):
-    """A stand-in for `orbax.checkpoint.Checkpointer`. It takes Orbax's arguments, and `host_budget`.
+    """A stand-in for `orbax.checkpoint.Checkpointer`. It takes Orbax's arguments, and our settings.
 
     Example::
 
@@ -125,7 +125,7 @@ class Checkpointer(_OneShot):
 
 
 class PyTreeCheckpointer(_OneShot, ocp.PyTreeCheckpointer):
-    """A stand-in for `orbax.checkpoint.PyTreeCheckpointer`. It takes Orbax's arguments, and `host_budget`.
+    """A stand-in for `orbax.checkpoint.PyTreeCheckpointer`. It takes Orbax's arguments, and our settings.
 
     Example::
 
@@ -134,7 +134,7 @@ class PyTreeCheckpointer(_OneShot, ocp.PyTreeCheckpointer):
 
 
 class AsyncCheckpointer(_OneShot, ocp.AsyncCheckpointer):
-    """A stand-in for `orbax.checkpoint.AsyncCheckpointer`. It takes Orbax's arguments, and `host_budget`.
+    """A stand-in for `orbax.checkpoint.AsyncCheckpointer`. It takes Orbax's arguments, and our settings.
 
     Example::
 
@@ -162,7 +162,7 @@ class AsyncCheckpointer(_OneShot, ocp.AsyncCheckpointer):
 
 
 class StandardCheckpointer(ocp.StandardCheckpointer, AsyncCheckpointer):
-    """A stand-in for `orbax.checkpoint.StandardCheckpointer`. It takes Orbax's arguments, and `host_budget`.
+    """A stand-in for `orbax.checkpoint.StandardCheckpointer`. It takes Orbax's arguments, and our settings.
 
     Example::
 

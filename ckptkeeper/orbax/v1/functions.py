@@ -1,4 +1,4 @@
-"""Stand-ins for the v1 API's free functions. They take Orbax's arguments, and `host_budget`."""
+"""Stand-ins for the v1 API's free functions. They take Orbax's arguments, and our settings."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -40,7 +40,7 @@ def save_checkpointables(path: Location, checkpointables: dict[str, Any], **keyw
     Args:
         path: A new folder or bucket URL.
         checkpointables: By name: trees, JSON, stateful objects, or whatever the context has a handler for.
-        **keywords: Orbax's `overwrite` and `custom_metadata`, and `host_budget`.
+        **keywords: Orbax's `overwrite` and `custom_metadata`, and settings such as `host_budget`.
 
     Raises:
         StepExists: `path` is taken and `overwrite` is not given, or it is a run or one of its steps. It is also a
@@ -83,7 +83,7 @@ def load_checkpointables(path: Location, abstract_checkpointables: Any = None, *
     Args:
         path: One checkpoint, by either library.
         abstract_checkpointables: A target, or None, for each thing that is wanted. By default, all as they were saved.
-        **settings: `host_budget`.
+        **settings: Such as `host_budget`.
 
     Raises:
         KeyError: The checkpoint has nothing of that name.
