@@ -17,7 +17,7 @@ from ckptkeeper.run.opening import Located, StepChoice, choose, locate
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Entry, Store, open_store
-from ckptkeeper.storage.base import by_level
+from ckptkeeper.storage.base import traverse
 from ckptkeeper.units import parse_count
 
 _USUAL_STEP = re.compile(r"(checkpoint_|ckpt_|step_)?[0-9]+")
@@ -148,7 +148,7 @@ def search(top: Store) -> Iterator[Found]:
         found += [Found(store.path(name), is_unfinished=True) for name in names if layout.TEMPORARY in name]
         return found, [store.path(name) for name in names if layout.TEMPORARY not in name]
 
-    return itertools.chain.from_iterable(by_level(top, top.url, visit))
+    return itertools.chain.from_iterable(traverse(top, top.url, visit))
 
 
 def _has_runs(store: Store) -> bool:

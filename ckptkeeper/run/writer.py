@@ -124,6 +124,7 @@ class Writer:
         files = {join(draft.files, key): data for key, data in (files | {RECORD: encode_document(record)}).items()}
         with self.writing(draft):
             threads = useful_threads(self._store, len(files), sum(map(len, files.values())))
+            threads = max(threads, 2 * self._store.small_file_threads)  # most are tiny, one for each array
             map_parallel(lambda key: self._store.write(key, files[key]), list(files), threads)
             self._store.sync([*unsynced, *files])
         self.publish(draft)
@@ -267,13 +268,21 @@ class Writer:
                 self._discard(leftover)
             except (CheckpointError, OSError) as error:
                 log.warning("A leftover of step %d could not be removed: %s", leftover.step, error)
+        together(self._store, self._restore_marker, self._clear_manifest_drafts, self._clear_dead_readers)
+
+    def _restore_marker(self) -> None:
+        """A kill right after the commit's rename leaves the marker out."""
         if self.newest and self.newest.owned and not self._store.exists(join(self.newest.folder, MARKER)):
-            with suppress(CheckpointError):  # a kill right after the commit's rename leaves the marker out
+            with suppress(CheckpointError):
                 self._store.write(join(self.newest.folder, MARKER), b"")
+
+    def _clear_manifest_drafts(self) -> None:
         for entry in self._store.entries(""):
             if layout.MANIFEST_DRAFT.fullmatch(entry.name):
                 with self.run.editing():
                     self._store.delete(entry.name)
+
+    def _clear_dead_readers(self) -> None:
         for reader in lease.holders(self._store, (lease.READER, lease.WATCHER)):
             if not reader.is_alive(self._store):
                 self._store.delete(reader.key)

@@ -15,6 +15,8 @@ from ckptkeeper.units import MiB
 N = TypeVar("N")
 R = TypeVar("R")
 
+_VISITED_AT_ONCE = 512  # so that a folder of a million files is never held as results
+
 MARKER = "commit_success.txt"
 """Orbax's sign of a finished folder. It is written last and removed first."""
 
@@ -155,13 +157,15 @@ def together(store: FileOperations, *calls: Callable[[], Any]) -> list[Any]:
     return map_parallel(lambda call: call(), calls, store.small_file_threads)
 
 
-def by_level(store: FileOperations, top: N, visit: Callable[[N], tuple[R, list[N]]]) -> Iterator[R]:
-    """Yields the result of visiting each node of a tree, a whole level at a time. A visit also returns the children."""
-    level = [top]
-    while level:
-        visited = map_parallel(visit, level, store.small_file_threads if len(level) > 1 else 0)
-        yield from (result for result, _ in visited)
-        level = [child for _, children in visited for child in children]
+def traverse(store: FileOperations, top: N, visit: Callable[[N], tuple[R, list[N]]]) -> Iterator[R]:
+    """Yields the result of visiting each node of a tree, many at a time. A visit also returns the node's children."""
+    pending = [top]
+    while pending:
+        nodes = pending[-_VISITED_AT_ONCE:]
+        del pending[-_VISITED_AT_ONCE:]
+        for result, children in map_parallel(visit, nodes, store.small_file_threads if len(nodes) > 1 else 0):
+            pending += children
+            yield result
 
 
 def join(*parts: str) -> str:

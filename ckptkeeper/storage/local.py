@@ -17,7 +17,7 @@ import tenacity
 
 from ckptkeeper.errors import InsufficientDisk, StorageError
 from ckptkeeper.storage import mount_table, uncached
-from ckptkeeper.storage.base import Entry, File, Space, by_level, join
+from ckptkeeper.storage.base import Entry, File, Space, join, traverse
 from ckptkeeper.storage.commits import ByRename
 from ckptkeeper.storage.removal import remove_tree
 from ckptkeeper.threads import CORES, map_parallel
@@ -154,7 +154,7 @@ class LocalStore:
                 return File(key, info.st_size, (info.st_dev, info.st_ino), info.st_nlink, entry.is_link), []
             return None, []
 
-        return list(filter(None, by_level(self, Entry(folder, True), visit)))
+        return list(filter(None, traverse(self, Entry(folder, True), visit)))
 
     def measure(self, key: str, seen: set[tuple[int, int]], skip: Collection[str] = ()) -> int:
         def visit(current: str) -> tuple[os.stat_result | None, list[str]]:
@@ -167,7 +167,7 @@ class LocalStore:
                 return info, []
 
         total = 0
-        for info in by_level(self, key, visit):
+        for info in traverse(self, key, visit):
             if info and (info.st_dev, info.st_ino) not in seen:
                 total += 512 * info.st_blocks
                 if info.st_nlink > 1 and not stat.S_ISDIR(info.st_mode):
