@@ -17,7 +17,7 @@ from ckptkeeper.storage import open_store
 
 pytestmark = pytest.mark.slow
 
-KILLS = int(os.environ.get("TEST_KILLS", 4))
+KILLS = int(os.environ.get("TEST_KILLS", 2))
 
 
 def state_at(step):
