@@ -25,6 +25,7 @@ from ckptkeeper.format.checksums import crc32c
 from ckptkeeper.run.layout import LOCKS
 from ckptkeeper.run.step import Step
 from ckptkeeper.storage import Store, join
+from ckptkeeper.storage.mounted import cache_seconds
 from ckptkeeper.threads import try_start
 
 WRITER, EDITOR, READER, WATCHER = "writer", "editor", "reader", "watcher"
@@ -33,7 +34,10 @@ BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 12.0
 """A holder that is watched for this long without a heartbeat is dead."""
 EXPIRY_SECONDS = 120.0
-"""So is one whose last heartbeat is this old. The margin is for clocks that disagree."""
+"""So is one whose last heartbeat is this old. The margin is for clocks that disagree.
+
+Both are longer on a mount that shows heartbeats late.
+"""
 
 _NAME = re.compile(r"([a-z0-9-]+)~([^~]*)~([0-9]{1,9})~([0-9]{1,12})~([0-9a-f]{8})~([0-9a-f]{8})~([0-9a-f]+)")
 _JITTER = random.SystemRandom()  # leaves the user's seeded generator alone
@@ -94,7 +98,7 @@ class Holder(NamedTuple):
         if alive is not None:
             return alive
         try:
-            return time.time() - store.modified(self.key) < EXPIRY_SECONDS
+            return time.time() - store.modified(self.key) < EXPIRY_SECONDS + cache_seconds(store)
         except FileNotFoundError:
             return False
 
@@ -200,7 +204,7 @@ class Lease:
 
     def check(self) -> None:
         """Raises RunLocked if the lease was released, or has been superseded."""
-        if self._ended or not self._store.exists(self.holder.key):
+        if self._ended or not self._is_there():
             others = holders(self._store, self.holder.kind)
             why = f"{others[0]} has taken over" if others else "its lock file has gone"
             raise RunLocked(
@@ -214,6 +218,12 @@ class Lease:
         with suppress(RuntimeError):
             self._beating.release()
         self._withdraw()
+
+    def _is_there(self) -> bool:
+        with suppress(FileNotFoundError):
+            self._store.modified(self.holder.key)  # `exists` may be answered from NFS's cache of names
+            return True
+        return False
 
     def _compete(self, patience: float) -> None:
         store, kind = self._store, self.holder.kind
@@ -270,7 +280,7 @@ class _Heartbeat(NamedTuple):
 
 def _live_holders(store: Store, kind: str, watched: dict[Holder, _Heartbeat]) -> dict[Holder, bool]:
     """Deletes the leases of the dead. Returns the other holders, each with whether it is certainly alive."""
-    live = {}
+    live, lag = {}, cache_seconds(store)
     for holder in holders(store, kind):
         with suppress(FileNotFoundError):
             alive = certain = holder.process_is_alive(store)
@@ -279,8 +289,8 @@ def _live_holders(store: Store, kind: str, watched: dict[Holder, _Heartbeat]) ->
                 if holder not in watched or watched[holder].touched != touched:
                     watched[holder] = _Heartbeat(touched, now, has_changed=holder in watched)
                 beat = watched[holder]
-                silence = now - beat.seen_at
-                alive = silence < SILENCE_SECONDS and (beat.has_changed or time.time() - touched < EXPIRY_SECONDS)
+                silence, age = now - beat.seen_at, time.time() - touched
+                alive = silence < SILENCE_SECONDS + lag and (beat.has_changed or age < EXPIRY_SECONDS + lag)
                 certain = beat.has_changed and silence < 2 * BEAT_SECONDS
             if alive:
                 live[holder] = bool(certain)

@@ -4,7 +4,7 @@ While a folder is being written or deleted, a second folder beside it, its *shad
 names the shadow. A new shadow holds an empty file, the *claim*. Deleting the claim cancels the commit, which is how a
 new writer stops one that it has superseded.
 
-Filesystems commit by rename and object stores by marker. Each store offers the right one as `store.commits`.
+Filesystems commit by rename, and buckets by marker, mounted or not. Each store offers the right one as `store.commits`.
 """
 
 import errno
@@ -25,6 +25,9 @@ S = TypeVar("S", bound=FileOperations, covariant=True)
 
 class Commits(ABC, Generic[S]):
     """What both protocols offer. Whenever only a part of a folder is there, its shadow exists."""
+
+    others_rename = False
+    """Stock Orbax and release 0.1.0 commit by rename on a mount, so there a whole folder may lack `missing_file`."""
 
     def __init__(self, store: S) -> None:
         self._store = store
@@ -122,7 +125,7 @@ class ByRename(Commits[Filesystem]):
         self._store.rename(folder, destination)
 
     def discard(self, remnants: Sequence[str], shadows: Sequence[str], new_shadow: str, *, is_save: bool) -> None:
-        if remnants:  # a mounted bucket's rename was interrupted, so the claim has already gone
+        if remnants:  # a rename that copies was interrupted, so the claim has already gone
             self._delete(remnants, shadows)
             return
         for shadow in shadows:
