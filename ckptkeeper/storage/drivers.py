@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-
 from ckptkeeper.errors import StorageError
 from ckptkeeper.storage.mount_table import Mount
 

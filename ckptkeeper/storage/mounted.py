@@ -1,7 +1,7 @@
 """The file operations on a bucket that is mounted as a folder. It commits by marker, as the bucket's URL does.
 
 A mount remembers which files exist, and their times and versions: gcsfuse for a minute, or for ever. But it asks the
-service for each listing, and updates what it remembers. So listings are the truth here, and precede every look at a file.
+service for each listing, and updates what it remembers. So listings are the truth, and precede every look at a file.
 """
 
 import errno
