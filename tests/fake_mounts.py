@@ -57,7 +57,7 @@ class Fuse:
     def _patched(self, name):
         def call(file=".", *arguments, **options):
             path = real.readlink(f"/proc/self/fd/{file}") if isinstance(file, int) else os.fsdecode(file)
-            if self.is_bypassed or not path.startswith(self.folder + "/"):
+            if self.is_bypassed or not f"{path}/".startswith(self.folder + "/"):
                 return getattr(real, name)(file, *arguments, **options)
             with self._lock:
                 return getattr(self, f"os_{name}")(path, *arguments, **options)
@@ -102,7 +102,7 @@ class Gcsfuse(NoFolderRenames):
 
     def _look_up(self, path):
         """The file's status, and a path that still has the content that goes with it."""
-        if os.path.dirname(path) != self.folder:
+        if path != self.folder:
             self._look_up(os.path.dirname(path))
         if path not in self._known:
             self._learn(path)

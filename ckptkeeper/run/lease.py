@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ckptkeeper.errors import CheckpointError, RunLocked
+from ckptkeeper.errors import CheckpointError, InsufficientDisk, RunLocked
 from ckptkeeper.format.checksums import crc32c
 from ckptkeeper.run.layout import LOCKS
 from ckptkeeper.run.step import Step
@@ -229,15 +229,14 @@ class Lease:
         store, kind = self._store, self.holder.kind
         deadline, pause = time.monotonic() + patience, 0.01
         watched: dict[Holder, _Heartbeat] = {}
+        if kind == EDITOR:  # it seldom has a rival, so it saves a round trip by trying before it looks
+            with suppress(InsufficientDisk):
+                if self._try_alone():
+                    return
         while True:
             rivals = _live_holders(store, kind, watched)
-            if not rivals:
-                self._announce()
-                if holders(store, kind) == [self.holder]:
-                    return
-                self._withdraw()
-                # A rival that saw this name may still delete it, so the next try has another.
-                self.holder = Lease(store, kind).holder
+            if not rivals and self._try_alone():
+                return
             certain = [rival for rival, is_certain in rivals.items() if is_certain]
             if certain and time.monotonic() >= deadline:
                 raise RunLocked(
@@ -246,6 +245,15 @@ class Lease:
                 )
             time.sleep(_JITTER.uniform(0.5, 1) * pause)
             pause = min(2 * pause, 0.5)
+
+    def _try_alone(self) -> bool:
+        self._announce()
+        if holders(self._store, self.holder.kind) == [self.holder]:
+            return True
+        self._withdraw()
+        # A rival that saw this name may still delete it, so the next try has another.
+        self.holder = Lease(self._store, self.holder.kind).holder
+        return False
 
     def _announce(self) -> None:
         _held[self.holder.nonce] = self

@@ -5,11 +5,11 @@ import os
 import re
 
 from ckptkeeper.errors import StorageError
-from ckptkeeper.storage.base import MARKER, Entry, File, Space, join, useful_threads
+from ckptkeeper.storage.base import MARKER, Entry, File, Space, join, together, useful_threads
 from ckptkeeper.storage.commits import Store
 from ckptkeeper.storage.mounted import open_folder
 
-__all__ = ["MARKER", "Entry", "File", "Location", "Space", "Store", "join", "open_store", "useful_threads"]
+__all__ = ["MARKER", "Entry", "File", "Location", "Space", "Store", "join", "open_store", "together", "useful_threads"]
 
 Location = str | os.PathLike[str]
 

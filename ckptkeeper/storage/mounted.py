@@ -48,12 +48,9 @@ def cache_seconds(store: FileOperations) -> float:
     return store.driver.cache_seconds if isinstance(store, MountedStore) else 0
 
 
-def is_gcsfuse(store: FileOperations) -> bool:
-    return isinstance(store, MountedStore) and store.driver is GCSFUSE
-
-
 class MountedStore(LocalStore):
-    threads = small_file_threads = 8
+    threads = 8  # gcsfuse takes memory or temporary disk space for each file that is being written
+    small_file_threads = 16
 
     def __init__(self, root: str, mount: Mount, driver: Driver) -> None:
         super().__init__(root)
@@ -176,14 +173,13 @@ class MountedStore(LocalStore):
         """Like a bucket's: the marker goes first, and last our own files, which identify a leftover."""
         if os.path.islink(self._inside(folder)):
             raise StorageError(f"{self.path(folder)} is a symbolic link, so it is left alone.")
-        first, rest, last = [], [], []
-        for file in self.walk(folder):
-            name = file.key.removeprefix(f"{folder}/")
-            (first if name == MARKER else last if name.startswith("ckptkeeper-") else rest).append(file.key)
-        for keys in (first, rest, last):
+        files = {file.key for file in self.walk(folder)}
+        marker = files & {join(folder, MARKER)}
+        own = {key for key in files if key.startswith(join(folder, "ckptkeeper-"))}
+        for keys in (marker, files - marker - own, own):
             if keys and shadow and not self.entries(shadow):
                 return
-            map_parallel(self.delete, keys, self.threads)
+            map_parallel(self.delete, sorted(keys), self.small_file_threads)
         self.delete_empty_folders(folder)
 
     @_translated

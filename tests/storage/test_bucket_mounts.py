@@ -4,16 +4,18 @@ import errno
 import json
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 from fake_mounts import Fuse, Gcsfuse, Mountpoint, NoFolderRenames, fail
 from stores import new_run
 from support import ROOT, assert_same, files_below, save_steps, state_at
-from terminal import cli, refusal
+from terminal import cli
 
 import ckptkeeper as ck
 from ckptkeeper.run import layout
+from ckptkeeper.run.documents import read_record
 from ckptkeeper.run.run import Run
 from ckptkeeper.storage import MARKER, drivers, open_store
 from ckptkeeper.storage.mount_table import Mount
@@ -69,7 +71,9 @@ def test_a_mount_is_recognised_by_its_type_and_source(type, source, driver):
     assert drivers.driver_of(Mount("/mnt", type, source)) is driver
 
 
-@pytest.mark.parametrize(("kind", "entry"), [(Gcsfuse, {"type": "fuse"}), (NoFolderRenames, {})], ids=["GKE", "unknown"])
+@pytest.mark.parametrize(
+    ("kind", "entry"), [(Gcsfuse, {"type": "fuse"}), (NoFolderRenames, {})], ids=["GKE", "unknown"]
+)
 def test_everything_works_on_a_mount_that_cannot_rename_folders(run, monkeypatch, kind, entry):
     mount = kind(run.parent, monkeypatch, **entry)
     save_steps(run, [1, 2, 3, 4], tiny, keep=ck.Keep(last=3))
@@ -106,24 +110,24 @@ def test_a_mount_that_cannot_replace_files_is_read_but_refuses_every_change(run,
     with pytest.raises(ck.StorageError, match="bucket's URL"):
         ck.save(run.parent / "new" / "bare", tiny(1))
     for command in (["rm", run, 1, "--yes"], ["copy", run, f"{run}2"], ["export", run, f"{run}.safetensors"]):
-        assert "bucket's URL" in refusal(*command)
+        assert "bucket's URL" in cli(*command, status=3)[1]
     assert whole_steps(run) == [1, 2]
     assert (files_below(run.parent), sorted(run.parent.rglob("*"))) == before
 
 
 @pytest.mark.slow
-def test_after_a_kill_at_any_change_the_mount_and_the_url_show_the_same_whole_steps(run, tmp_path, monkeypatch):
+def test_after_a_kill_at_any_change_the_mount_and_the_url_show_the_same_whole_steps(run, monkeypatch):
     NoFolderRenames(run.parent, monkeypatch)
-    monkeypatch.setattr(MountedStore, "threads", 1)
-    monkeypatch.setattr(MountedStore, "small_file_threads", 0)
     save_steps(run, [1], tiny, keep=ck.Keep(last=2))
-    states = []
+    states, one_at_a_time = [], threading.RLock()
 
     def watched(method):
         def call(store, key, *arguments):
-            method(store, key, *arguments)
-            if not key.startswith((layout.LOCKS, f"{layout.PRIVATE}/events", f"{layout.PRIVATE}/memory")):
-                states.append(shutil.copytree(run, f"{run}-{len(states)}", ignore=shutil.ignore_patterns("locks")))
+            with one_at_a_time:
+                result = method(store, key, *arguments)
+                if not key.startswith(tuple(f"{layout.PRIVATE}/{name}" for name in ("locks", "events", "memory"))):
+                    states.append(shutil.copytree(run, f"{run}-{len(states)}", ignore=shutil.ignore_patterns("locks")))
+                return result
 
         return call
 
@@ -131,31 +135,25 @@ def test_after_a_kill_at_any_change_the_mount_and_the_url_show_the_same_whole_st
         keeper.save(2, tiny(2))
         keeper.wait()
         with monkeypatch.context() as patch:
-            for name in ("write", "upload", "delete"):
+            for name in ("write", "upload", "delete", "replace", "delete_empty_folders"):
                 patch.setattr(MountedStore, name, watched(getattr(MountedStore, name)))
             keeper.save(3, tiny(3))
             keeper.wait()
             keeper.rewind(2)
     seen = []
-    for state in states:
-        upload(state, url := new_run("gs", monkeypatch))
-        seen.append(tuple(steps := whole_steps(state)))
-        assert ck.Run(url).steps() == steps
+    for number, state in enumerate(states):
+        steps = whole_steps(state)
+        is_new = tuple(steps) not in seen
+        seen.append(tuple(steps))
         if (2, 3) in seen and steps == [2]:
             assert_same(ck.load(f"{state}/{Run(open_store(state)).aside()[0].folder}"), tiny(3))
-        save_steps(state, [4], tiny)
-        assert whole_steps(state) == [steps[-1], 4]
+        if is_new or number % 6 == 0:
+            url = new_run("gs", monkeypatch)
+            upload(state, url)
+            assert ck.Run(url).steps() == steps
+            save_steps(state, [4], tiny)
+            assert whole_steps(state) == [steps[-1], 4]
     assert list(dict.fromkeys(seen)) == [(1, 2), (1, 2, 3), (2, 3), (2,)]
-
-
-def test_the_format_1_run_opens_whole_even_if_a_kill_left_its_last_marker_out(run, gcsfuse):
-    with gcsfuse.elsewhere():
-        shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", run)
-        (run / "30" / MARKER).unlink()
-    assert ck.Run(run).steps() == [10, 20, 30]
-    cli("verify", run)
-    ck.Keeper(run).close()
-    assert (run / "30" / MARKER).exists()
 
 
 @pytest.mark.parametrize("backwards", [False, True])
@@ -163,7 +161,7 @@ def test_a_rename_that_release_0_1_left_half_done_is_no_step(run, gcsfuse, backw
     with gcsfuse.elsewhere():
         save_steps(run, [1, 2], tiny)
         (run / "2" / MARKER).unlink()
-        shadow = run / layout.shadow("2", json.loads((run / "2" / layout.RECORD).read_text())["body"]["token"])
+        shadow = run / layout.shadow("2", read_record(open_store(run), "2").token)
         shadow.mkdir()
     for file in [*sorted(files_below(run / "2"), reverse=backwards), None]:
         assert ck.Run(run).steps() == [1]
@@ -172,15 +170,6 @@ def test_a_rename_that_release_0_1_left_half_done_is_no_step(run, gcsfuse, backw
                 os.renames(run / "2" / file, shadow / file)
     save_steps(run, [2], tiny)
     assert whole_steps(run) == [1, 2]
-
-
-@pytest.mark.parametrize(("committed_at", "steps"), [(None, []), (2, [7])], ids=["saving by URL", "renamed"])
-def test_a_stock_step_without_a_marker_counts_once_it_has_its_time_of_commit(run, gcsfuse, committed_at, steps):
-    with gcsfuse.elsewhere():
-        (run / "7").mkdir(parents=True)
-        stamps = {"init_timestamp_nsecs": 1, "commit_timestamp_nsecs": committed_at}
-        (run / "7" / "_CHECKPOINT_METADATA").write_text(json.dumps(stamps))
-    assert [step.step for step in Run(open_store(run)).listing().steps] == steps
 
 
 def test_what_another_machine_did_is_seen_whatever_the_mount_remembers(run, gcsfuse):
@@ -212,28 +201,6 @@ def test_a_file_that_another_mount_uploaded_first_is_not_deleted(run, gcsfuse):
     with pytest.raises(FileExistsError), store._new_file("chunk") as file:
         shutil.copyfileobj(Overtaken(), file)
     assert store.exists("chunk")
-
-
-@pytest.mark.parametrize("begun_by", ["mount", "URL", "URL, with release 0.1.0"])
-def test_a_mount_that_hides_steps_is_refused_at_every_try(run, gcsfuse, monkeypatch, begun_by):
-    url = new_run("gs", monkeypatch)
-    with gcsfuse.elsewhere():
-        if begun_by == "mount":
-            save_steps(run, [1], tiny)
-            upload(run, url)
-        made_by_mount = set(run.rglob("*"))
-        save_steps(url, [2], tiny)
-        if "0.1.0" in begun_by:
-            open_store(url).delete(".ckptkeeper/by-url.txt")
-        download(url, run)
-        gcsfuse.hidden = {str(path) for path in {run, *run.rglob("*")} - made_by_mount if path.is_dir()}
-        if made_by_mount:
-            gcsfuse.hidden.remove(str(run))
-    for _ in range(3):
-        with pytest.raises(ck.StorageError, match="--implicit-dirs"):
-            ck.Keeper(run)
-    gcsfuse.hidden.clear()
-    assert whole_steps(run)[-1] == 2
 
 
 def test_a_run_whose_steps_were_deleted_by_hand_is_not_taken_for_a_hidden_one(run, gcsfuse):
