@@ -1,7 +1,6 @@
 """Runs on buckets that are mounted as folders."""
 
 import errno
-import json
 import os
 import shutil
 import threading
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 from fake_mounts import Fuse, Gcsfuse, Mountpoint, NoFolderRenames, fail
 from stores import new_run
-from support import ROOT, assert_same, files_below, save_steps, state_at
+from support import assert_same, files_below, save_steps, state_at
 from terminal import cli
 
 import ckptkeeper as ck
