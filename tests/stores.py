@@ -21,7 +21,7 @@ KEY = "dummy"
 BUCKET = "checkpoints"
 
 # From the start, so that no test and no child process can find a real cloud, real keys or a metadata service.
-for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_"))]:
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_", "TENSORSTORE_"))]:
     del os.environ[name]
 os.environ |= {
     "AWS_ENDPOINT_URL": NOWHERE,
@@ -32,6 +32,8 @@ os.environ |= {
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "STORAGE_EMULATOR_HOST": NOWHERE,
+    "TENSORSTORE_GCS_HTTP_URL": NOWHERE,  # for stock Orbax, like the next
+    "GOOGLE_AUTH_TOKEN_FOR_TESTING": KEY,
     "NO_GCE_CHECK": "true",
     "no_proxy": "127.0.0.1",
 }
@@ -144,6 +146,8 @@ def new_run(kind, monkeypatch):
     for name, value in environment(scheme, endpoint).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("ckptkeeper.storage.service.FIRST_PAUSE_SECONDS", 0.002)
+    if scheme == "gs":  # or the requests would depend on the pace of the test
+        monkeypatch.setattr("ckptkeeper.storage.gcs.Gcs.rewrite_seconds", 0)
     return f"{scheme}://{make_bucket(scheme, endpoint)}/{uuid.uuid4().hex[:8]}/run"
 
 

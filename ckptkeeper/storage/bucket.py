@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from ckptkeeper.errors import StorageError
 from ckptkeeper.storage.base import MARKER, Entry, File, Space, join
@@ -46,9 +46,6 @@ class BucketStore:
     def split(self) -> tuple["BucketStore", str]:
         parent, _, name = self._root.rpartition("/")
         return BucketStore(self._service, parent), name
-
-    def kvstore(self, key: str) -> dict[str, Any]:
-        raise StorageError(f"tensorstore has no access to {self.path(key)}.")
 
     def space(self) -> Space:
         return Space()

@@ -5,7 +5,7 @@ google-cloud-storage wraps the same session, but copies each upload twice and ca
 
 import http.client
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import quote
@@ -19,6 +19,7 @@ from google.auth.transport.requests import AuthorizedSession
 
 from ckptkeeper.storage import service
 from ckptkeeper.storage.service import EXPIRED, PART, UNREACHABLE, Failure, Object, Page, Service
+from ckptkeeper.units import MiB
 
 T = TypeVar("T")
 
@@ -104,11 +105,11 @@ class Gcs(Service):
     def open(self, client: Any, name: str, byte_range: str | None) -> tuple[BinaryIO, str]:
         headers = {"Range": byte_range, "Accept-Encoding": "gzip"}  # or an object stored with gzip would be unpacked
         answer = _send(client, "GET", self._object(name), {"alt": "media"}, headers=headers, stream=True)
-        return answer.raw, answer.headers["x-goog-generation"]
+        return answer.raw, answer.headers.get("x-goog-generation", "")
 
     def put(self, name: str, data: bytes | memoryview, version: str | None) -> str | None:
         query = {"uploadType": "media", "name": name, "ifGenerationMatch": version or 0, "fields": _FIELDS}
-        body = memoryview(data).cast("B") if len(data) else b""
+        body = _Blocks(data) if len(data) else b""
         stored = self._upload(name, "POST", self._uploads, query, _json(_Item), data=body, headers=_BYTES)
         return str(stored.generation) if stored else None
 
@@ -121,7 +122,7 @@ class Gcs(Service):
         while True:
             unsent += file.read(PART - len(unsent))
             headers = _BYTES | {"Content-Range": f"bytes {stored}-{stored + len(unsent) - 1}/{size}"}
-            answer = self._upload(name, "PUT", url, {}, _as_it_is, data=unsent, headers=headers)
+            answer = self._upload(name, "PUT", url, {}, _as_it_is, data=_Blocks(unsent), headers=headers)
             if answer is None or answer.status_code != _INCOMPLETE:
                 return answer is not None
             kept = int(answer.headers.get("Range", "").rpartition("-")[2] or -1) + 1  # maybe not all that was sent
@@ -156,7 +157,7 @@ class Gcs(Service):
 
     def delete_folder(self, prefix: str) -> None:
         url = f"{self._api}/folders/{quote(prefix, safe='')}"
-        self._call(prefix, "DELETE", url, {}, bool, dict.fromkeys((403, 404, 409)))  # 409: it is not empty
+        self._call(prefix, "DELETE", url, {}, bool, dict.fromkeys((400, 403, 404, 409, 412)))  # gone, or not empty
 
     def diagnose(self, error: Exception) -> Failure | None:
         match error:
@@ -208,6 +209,19 @@ class Gcs(Service):
         return self.request(name, send, answers, patient=patient)
 
 
+class _Blocks:
+    """A body that is sent from where it lies, and again after a 401. The limit on silence holds for each block."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self._data = memoryview(data).cast("B")
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __iter__(self) -> Iterator[memoryview]:
+        return (self._data[start : start + MiB] for start in range(0, len(self._data), MiB))
+
+
 def _send(client: Any, method: str, url: str, query: dict[str, Any], **options: Any) -> Any:
     # The first limit is for connecting, but holds for sending too.
     timeout = service.SILENCE_SECONDS if options.get("data") else 10, service.SILENCE_SECONDS
@@ -218,7 +232,8 @@ def _send(client: Any, method: str, url: str, query: dict[str, Any], **options: 
         message = msgspec.json.decode(answer.content, type=_Error).error.message
     except msgspec.DecodeError:
         message = f"{answer.status_code} {answer.reason}"
-    raise Failure(answer.status_code, message)
+    is_unsigned = answer.status_code == EXPIRED and not isinstance(client, AuthorizedSession)
+    raise Failure(403 if is_unsigned else answer.status_code, message)
 
 
 def _as_it_is(answer: Any) -> Any:

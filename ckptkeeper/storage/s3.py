@@ -188,7 +188,7 @@ class S3(Service):
         **options: Any,
     ) -> Any:
         def send(client: Any) -> Any:
-            content = {} if body is None else {"Body": _Body(body)}
+            content = {} if body is None else {"Body": _Body(memoryview(body).cast("B"))}
             return getattr(client, operation)(Bucket=self.bucket, Key=name, **options, **content)
 
         return self.request(name, send, answers, patient=patient)
@@ -197,8 +197,8 @@ class S3(Service):
 class _Body:
     """A buffer as the file that boto3 wants. Unlike BytesIO, it copies nothing."""
 
-    def __init__(self, data: bytes | memoryview) -> None:
-        self._data, self._position = memoryview(data).cast("B") if len(data) else memoryview(b""), 0
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
 
     def __len__(self) -> int:
         return len(self._data)

@@ -4,7 +4,9 @@ import errno
 import functools
 import os
 import random
+import sys
 import threading
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
@@ -198,10 +200,9 @@ class Service(ABC):
 
         `answers` maps the statuses that are no failure to results.
         """
-        may_renew = True
+        callers_error = sys.exception()
 
         def attempt() -> T:
-            nonlocal may_renew
             client = None
             try:
                 client = self.client
@@ -210,16 +211,22 @@ class Service(ABC):
                 failure = error if isinstance(error, Failure) else self.diagnose(error)
                 if failure is None:
                     raise
+                _clear_frames(error, until=callers_error)
                 self._has_answered |= failure.status != UNREACHABLE
                 if answers and failure.status in answers:
                     return answers[failure.status]
-                if failure.status == EXPIRED and may_renew:  # a login may have rewritten the files since
-                    may_renew = False
+                if failure.status == EXPIRED:  # a login may have rewritten the files since they were read
                     _CLIENTS.discard(client)
-                    return attempt()
                 raise failure from (error.__cause__ if failure is error else error)
+            finally:
+                failure = None  # its traceback leads back here
             self._has_answered = True
             return result
+
+        def may_pass(state: tenacity.RetryCallState) -> bool:
+            error = state.outcome and state.outcome.exception()
+            status = error.status if isinstance(error, Failure) else None
+            return status in PASSING or (status == EXPIRED and state.attempt_number == 1)
 
         def is_hopeless(state: tenacity.RetryCallState) -> bool:
             seconds = state.seconds_since_start or 0
@@ -228,15 +235,11 @@ class Service(ABC):
             # On a slow link, a single try can use up the time.
             return state.attempt_number >= _FEWEST_TRIES and (seconds >= PATIENCE_SECONDS or not patient)
 
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: isinstance(error, Failure) and error.status in PASSING),
-            stop=is_hopeless,
-            wait=_pause,
-            reraise=True,
-        )
+        retrying = tenacity.Retrying(retry=may_pass, stop=is_hopeless, wait=_pause, reraise=True)
         try:
             return retrying(attempt)
         except Failure as failure:
+            _clear_frames(failure, until=callers_error)
             raise self.error_for(name, failure) from failure.__cause__
 
     def missing_bucket(self) -> Failure:
@@ -260,6 +263,18 @@ class Service(ABC):
             case status if status in PASSING:
                 return StorageError(f"{problem} Retrying did not help. Check the endpoint and the network.")
         return StorageError(f"{problem} Check the bucket's name and settings.")
+
+
+def _clear_frames(error: BaseException | None, until: BaseException | None) -> None:
+    """The clients' frames and errors form cycles, which would keep the caller's buffer until a garbage collection."""
+    frames = set()
+    while error and error is not until:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            frames |= {frame, frame.f_back or frame}  # boto3 keeps an error in the caller of the frame that caught it
+        error = error.__context__
+    for frame in frames:
+        with suppress(RuntimeError):  # it is still running
+            frame.clear()
 
 
 def _byte_range(start: int, limit: int | None) -> str | None:

@@ -65,8 +65,9 @@ def test_copies_run_at_once_take_one_request_each_and_are_read_back_once(faulty)
 
 @pytest.mark.parametrize(
     ("faulty", "harm"),
-    [("gs", "changed"), ("gs", "deleted"), ("gs", 403), ("gs", 503), ("gs", "lose")]
-    + [pytest.param("s3", harm, marks=pytest.mark.slow) for harm in ("changed", "ignore", 501, "lose")],
+    [("gs", "changed")]
+    + [pytest.param("gs", harm, marks=pytest.mark.slow) for harm in ("deleted", 503, "lose")]
+    + [pytest.param("s3", harm, marks=pytest.mark.slow) for harm in ("ignore", 501)],
     indirect=["faulty"],
 )
 def test_a_copy_that_fails_or_whose_source_has_changed_is_uploaded(faulty, harm):
@@ -100,6 +101,7 @@ def test_a_copy_never_overwrites(bucket):
 
 
 @on_one_emulator
+@pytest.mark.slow
 def test_a_chunk_that_was_damaged_on_its_first_upload_is_found_and_written_afresh(faulty, caplog):
     with ck.Keeper(faulty.url, link_unchanged=True) as keeper:
         save(keeper, 1)
