@@ -16,8 +16,7 @@ from ckptkeeper.run.flax_files import flax_steps, readable_steps
 from ckptkeeper.run.opening import Located, StepChoice, choose, locate
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import Step
-from ckptkeeper.storage import Entry, Store, open_store
-from ckptkeeper.storage.base import traverse
+from ckptkeeper.storage import Entry, Store, open_store, traverse
 from ckptkeeper.units import parse_count
 
 _USUAL_STEP = re.compile(r"(checkpoint_|ckpt_|step_)?[0-9]+")

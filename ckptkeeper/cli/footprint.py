@@ -6,8 +6,7 @@ from typing import NamedTuple
 from ckptkeeper.run.catalog import Listing
 from ckptkeeper.run.layout import MANIFEST, PRIVATE
 from ckptkeeper.run.step import Step
-from ckptkeeper.storage import Store
-from ckptkeeper.storage.base import nested_threads
+from ckptkeeper.storage import Store, nested_threads
 from ckptkeeper.threads import map_parallel
 
 MOST_MEASURED = 100

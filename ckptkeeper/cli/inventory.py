@@ -11,8 +11,7 @@ from ckptkeeper.cli.status import Status, report_error
 from ckptkeeper.cli.survey import Survey
 from ckptkeeper.errors import CheckpointError, NoCheckpoint
 from ckptkeeper.format.unreadable import explain
-from ckptkeeper.storage import Store, join
-from ckptkeeper.storage.base import nested_threads
+from ckptkeeper.storage import Store, join, nested_threads
 from ckptkeeper.threads import map_parallel
 
 Kind = Literal["run", "unreadable", "checkpoint", "unfinished", "other"]

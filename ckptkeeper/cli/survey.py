@@ -20,7 +20,7 @@ from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.retention import Decision, Verdict, decide
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import Step
-from ckptkeeper.storage.base import together
+from ckptkeeper.storage import together
 
 _ABANDONED_SECONDS = 3600.0
 

@@ -66,7 +66,7 @@ def _examine(store: Store, folder: str, run_id: str | None, shadow_tokens: Colle
     ours = RECORD in names or written_by_us(store, folder)
 
     # A bucket, or a rename that copies, leaves part of a step beside its shadow. Stock Orbax's steps are never that.
-    if store.commits.missing_file(names):
+    if store.commits.missing_file(names) and (shadow_tokens or not _was_renamed(store, folder, ours)):
         return Folder(unfinished=bool(shadow_tokens) and not pinned and (ours or STEP_METADATA not in names))
     if record:
         has_shadow = record.token in shadow_tokens
@@ -87,6 +87,13 @@ def _examine(store: Store, folder: str, run_id: str | None, shadow_tokens: Colle
     if _is_orbax_step(store, folder, entries):
         return Folder(_from_orbax_metadata(store, folder, names))
     return Folder()
+
+
+def _was_renamed(store: Store, folder: str, ours: bool) -> bool:
+    """For a folder with no marker or shadow. By URL, stock Orbax saves in place, and dates the commit last."""
+    if not store.commits.others_rename:
+        return False
+    return ours or _read_object(store, join(folder, STEP_METADATA)).get("commit_timestamp_nsecs", 0) is not None
 
 
 def _is_part_of_shadow(store: Store, folder: str, names: set[str], tokens: Collection[str]) -> bool:

@@ -18,8 +18,7 @@ from ckptkeeper.run.layout import PIN, Record
 from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.retention import Decision, Verdict, decide, with_last_thinned
 from ckptkeeper.run.step import Step
-from ckptkeeper.storage import MARKER, Store, join
-from ckptkeeper.storage.base import nested_threads, together
+from ckptkeeper.storage import MARKER, Store, join, nested_threads, together
 from ckptkeeper.threads import map_parallel, try_start
 
 log = logging.getLogger("ckptkeeper")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ckptkeeper.errors import CheckpointError, InsufficientDisk, NoCheckpoint, StorageError
 from ckptkeeper.format.checksums import encode_document
-from ckptkeeper.run import layout, lease, pruning
+from ckptkeeper.run import layout, lease, pruning, visibility
 from ckptkeeper.run.aside import Aside, list_aside, new_aside_folder
 from ckptkeeper.run.catalog import Catalog, Leftover, Listing, Only
 from ckptkeeper.run.completeness import CompletenessCheck
@@ -27,8 +27,7 @@ from ckptkeeper.run.policy import Keep
 from ckptkeeper.run.rescoring import Rescored
 from ckptkeeper.run.retention import Decision, Verdict
 from ckptkeeper.run.step import Step
-from ckptkeeper.storage import Store, join
-from ckptkeeper.storage.base import together
+from ckptkeeper.storage import Store, join, together
 from ckptkeeper.units import check_text
 
 log = logging.getLogger("ckptkeeper")
@@ -340,7 +339,9 @@ class Run:
 
     def _scan(self, manifest: Manifest | None, *, only: Only = None) -> Listing:
         series = None if self.step_name is None else layout.series_of(self.step_name)
-        return self._catalog.scan(manifest, series, only=only)
+        listing = self._catalog.scan(manifest, series, only=only)
+        visibility.check(self.store, manifest, listing)
+        return listing
 
 
 def describe_steps(steps: list[Step]) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ckptkeeper.errors import CheckpointError, DamagedCheckpoint, NoCheckpoint, StepExists, StorageError
 from ckptkeeper.format.checksums import encode_document
-from ckptkeeper.run import layout, lease, pruning, strangers
+from ckptkeeper.run import layout, lease, pruning, strangers, visibility
 from ckptkeeper.run.aside import Aside, is_damaged_and_replaced
 from ckptkeeper.run.catalog import Leftover, Listing
 from ckptkeeper.run.documents import policy_of
@@ -16,8 +16,7 @@ from ckptkeeper.run.layout import RECORD, Record
 from ckptkeeper.run.policy import Keep, near_misses
 from ckptkeeper.run.run import Run
 from ckptkeeper.run.step import Step
-from ckptkeeper.storage import MARKER, join, useful_threads
-from ckptkeeper.storage.base import together
+from ckptkeeper.storage import MARKER, join, together, useful_threads
 from ckptkeeper.threads import map_parallel
 
 log = logging.getLogger("ckptkeeper")
@@ -64,6 +63,7 @@ class Writer:
                 run.manifest_file.set_aside_if_damaged()
             self._step_name = run.step_name = run.step_name or strangers.step_name_in_use(run)
             self._clear_leftovers()
+            visibility.mark(self._store)
             run.events.add(purpose, host=self.lease.holder.host, pid=int(self.lease.holder.pid))
             run.manifest_file.backup = manifest = run.store_policy(policy, identity)
             self.run_id, self._policy = manifest.run_id, policy_of(manifest)

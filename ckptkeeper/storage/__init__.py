@@ -5,11 +5,24 @@ import os
 import re
 
 from ckptkeeper.errors import StorageError
-from ckptkeeper.storage.base import MARKER, Entry, File, Space, join, together, useful_threads
+from ckptkeeper.storage.base import MARKER, Entry, File, Space, join, nested_threads, together, traverse, useful_threads
 from ckptkeeper.storage.commits import Store
 from ckptkeeper.storage.mounted import open_folder
 
-__all__ = ["MARKER", "Entry", "File", "Location", "Space", "Store", "join", "open_store", "together", "useful_threads"]
+__all__ = [
+    "MARKER",
+    "Entry",
+    "File",
+    "Location",
+    "Space",
+    "Store",
+    "join",
+    "nested_threads",
+    "open_store",
+    "together",
+    "traverse",
+    "useful_threads",
+]
 
 Location = str | os.PathLike[str]
 
