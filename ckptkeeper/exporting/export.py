@@ -102,7 +102,8 @@ class Export:
             def write(path: Path, shard: list[Tensor]) -> None:
                 write_file(path, shard, metadata or _METADATA, read, threads, advance)
 
-            (self._write_locally if self.store.local_path("") else self._upload)(files, index, old, write)
+            is_bucket = self.store.commits.missing_file(())  # a mounted one, too, may take only sequential writes
+            (self._upload if is_bucket else self._write_locally)(files, index, old, write)
         written = [*files, *([self._index] if index else [])]
         for name in (name for name in old if name not in written):
             self.store.delete(name)

@@ -221,7 +221,7 @@ class Lease:
 
     def _is_there(self) -> bool:
         with suppress(FileNotFoundError):
-            self._store.modified(self.holder.key)  # `exists` may be answered from NFS's cache of names
+            self._store.read(self.holder.key)  # NFS or a mounted bucket may answer `exists` from a cache
             return True
         return False
 
@@ -257,7 +257,8 @@ class Lease:
 
     def _announce(self) -> None:
         _held[self.holder.nonce] = self
-        self._store.write(self.holder.key, b"")
+        # A mount that caches listings asks its server about a file only when there is something in it to read.
+        self._store.write(self.holder.key, b"\n" if cache_seconds(self._store) > BEAT_SECONDS else b"")
 
     def _withdraw(self) -> None:
         # A forked child that unwinds must not give up its parent's lease.

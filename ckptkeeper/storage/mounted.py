@@ -10,6 +10,7 @@ import os
 import secrets
 import shutil
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ from typing import BinaryIO
 
 from ckptkeeper.errors import StepExists, StorageError
 from ckptkeeper.storage import drivers
-from ckptkeeper.storage.base import MARKER, Entry, FileOperations, join
+from ckptkeeper.storage.base import MARKER, Entry, FileOperations, Space, join
 from ckptkeeper.storage.commits import ByMarker
 from ckptkeeper.storage.drivers import GCSFUSE, MOUNTPOINT, Driver
 from ckptkeeper.storage.local import LocalStore, _retried, _translated
@@ -57,6 +58,7 @@ class MountedStore(LocalStore):
         self.driver, self.can_link, self._mount = driver, not driver.is_bucket, mount
         self._listings: dict[str, tuple[float, set[str]]] = {}
         self._folders: dict[str, float] = {}
+        self._remaking = threading.Lock()
 
     @functools.cached_property
     def commits(self) -> "_ByMarkerOnMount":  # type: ignore[override]
@@ -65,6 +67,10 @@ class MountedStore(LocalStore):
     def split(self) -> tuple[LocalStore, str]:
         parent, name = os.path.split(self.url)
         return open_folder(parent), name
+
+    def space(self) -> Space:
+        """A bucket's figures are made up: rclone has no free inodes."""
+        return Space() if self.driver.is_bucket else super().space()
 
     # Reading
 
@@ -193,7 +199,7 @@ class MountedStore(LocalStore):
     def copy_tree(self, folder: str, destination: str) -> None:
         """Through this host, since renaming a folder may be refused, or leave a part under each name."""
         keys = [file.key for file in self.walk(folder)]
-        if self.entries(destination):
+        if self.walk(destination):
             raise FileExistsError(errno.EEXIST, "File exists", self.path(destination))
         if not keys:
             raise FileNotFoundError(errno.ENOENT, "No such folder", self.path(folder))
@@ -212,7 +218,7 @@ class MountedStore(LocalStore):
     def make_folder(self, folder: str) -> None:
         """Makes sure that the bucket has an object for the folder, without which other mounts may not show it."""
         path = self.path(folder)
-        if path in self._folders and time.monotonic() - self._folders[path] < _FOLDER_SECONDS:
+        if time.monotonic() < self._folders.get(path, 0):
             return
         if not folder:
             if not self._list(path):
@@ -222,13 +228,14 @@ class MountedStore(LocalStore):
             try:
                 os.mkdir(path)
             except FileExistsError:
-                if not self._is_listed(path):
-                    with suppress(OSError):  # this fails, but makes the mount forget the folder
-                        os.rmdir(path)
-                    self._make_folder(path)
+                with self._remaking:  # or a second thread would remove the folder that the first has just made
+                    if not self._is_listed(path):
+                        with suppress(OSError):  # this fails, but makes the mount forget the folder
+                            os.rmdir(path)
+                        self._make_folder(path)
             else:
                 self._share(path, 0o2777)
-        self._folders[path] = time.monotonic()
+        self._folders[path] = time.monotonic() + _FOLDER_SECONDS
 
     @contextmanager
     def _new_file(self, key: str) -> Iterator[BinaryIO]:

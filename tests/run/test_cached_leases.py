@@ -1,11 +1,12 @@
 """Leases on filesystems that answer from a cache. The clock is simulated."""
 
+import errno
 import os
 import time
 from types import SimpleNamespace
 
 import pytest
-from fake_mounts import Fuse, Gcsfuse, real
+from fake_mounts import Fuse, Gcsfuse, fail, real
 from support import save_steps, state_at
 
 import ckptkeeper as ck
@@ -121,5 +122,16 @@ def test_a_superseded_writer_is_fenced_although_nfs_remembers_the_name(run, monk
     os.unlink(path)
     monkeypatch.setattr(os, "stat", lambda file, **options: status if file == path else real.stat(file, **options))
     with pytest.raises(ck.RunLocked):
+        held.check()
+    held.release()
+
+
+def test_a_superseded_writer_is_fenced_although_rclone_still_lists_its_lease(run, monkeypatch):
+    """Reading the bytes of a file that has gone from the bucket gives EIO."""
+    Fuse(run.parent, monkeypatch, type="fuse.rclone")
+    monkeypatch.setattr("ckptkeeper.storage.local._FIRST_PAUSE_SECONDS", 0)
+    held = lease.Lease.exclusive(open_store(run), lease.WRITER, 0)
+    monkeypatch.setattr(os, "pread", lambda *_: fail(errno.EIO, None))
+    with pytest.raises(ck.StorageError):
         held.check()
     held.release()

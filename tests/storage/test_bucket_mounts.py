@@ -1,6 +1,7 @@
 """Runs on buckets that are mounted as folders."""
 
 import errno
+import json
 import os
 import shutil
 import threading
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 from fake_mounts import Fuse, Gcsfuse, Mountpoint, NoFolderRenames, fail
 from stores import new_run
-from support import assert_same, files_below, save_steps, state_at
+from support import ROOT, assert_same, files_below, save_steps, state_at
 from terminal import cli
 
 import ckptkeeper as ck
@@ -155,6 +156,16 @@ def test_after_a_kill_at_any_change_the_mount_and_the_url_show_the_same_whole_st
     assert list(dict.fromkeys(seen)) == [(1, 2), (1, 2, 3), (2, 3), (2,)]
 
 
+def test_the_format_1_run_opens_whole_even_if_a_kill_left_its_last_marker_out(run, gcsfuse):
+    with gcsfuse.elsewhere():
+        shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", run)
+        (run / "30" / MARKER).unlink()
+    assert ck.Run(run).steps() == [10, 20, 30]
+    cli("verify", run)
+    ck.Keeper(run).close()
+    assert (run / "30" / MARKER).exists()
+
+
 @pytest.mark.parametrize("backwards", [False, True])
 def test_a_rename_that_release_0_1_left_half_done_is_no_step(run, gcsfuse, backwards):
     with gcsfuse.elsewhere():
@@ -169,6 +180,15 @@ def test_a_rename_that_release_0_1_left_half_done_is_no_step(run, gcsfuse, backw
                 os.renames(run / "2" / file, shadow / file)
     save_steps(run, [2], tiny)
     assert whole_steps(run) == [1, 2]
+
+
+@pytest.mark.parametrize(("committed_at", "steps"), [(None, []), (2, [7])], ids=["saving by URL", "renamed"])
+def test_a_stock_step_without_a_marker_counts_once_it_has_its_time_of_commit(run, gcsfuse, committed_at, steps):
+    with gcsfuse.elsewhere():
+        (run / "7").mkdir(parents=True)
+        stamps = {"init_timestamp_nsecs": 1, "commit_timestamp_nsecs": committed_at}
+        (run / "7" / "_CHECKPOINT_METADATA").write_text(json.dumps(stamps))
+    assert [step.step for step in Run(open_store(run)).listing().steps] == steps
 
 
 def test_what_another_machine_did_is_seen_whatever_the_mount_remembers(run, gcsfuse):
@@ -202,6 +222,29 @@ def test_a_file_that_another_mount_uploaded_first_is_not_deleted(run, gcsfuse):
     assert store.exists("chunk")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("begun_by", ["mount", "URL", "URL, with release 0.1.0"])
+def test_a_mount_that_hides_steps_is_refused_at_every_try(run, gcsfuse, monkeypatch, begun_by):
+    url = new_run("gs", monkeypatch)
+    with gcsfuse.elsewhere():
+        if begun_by == "mount":
+            save_steps(run, [1], tiny)
+            upload(run, url)
+        made_by_mount = set(run.rglob("*"))
+        save_steps(url, [2], tiny)
+        if "0.1.0" in begun_by:
+            open_store(url).delete(".ckptkeeper/by-url.txt")
+        download(url, run)
+        gcsfuse.hidden = {str(path) for path in {run, *run.rglob("*")} - made_by_mount if path.is_dir()}
+        if made_by_mount:
+            gcsfuse.hidden.remove(str(run))
+    for _ in range(3):
+        with pytest.raises(ck.StorageError, match="--implicit-dirs"):
+            ck.Keeper(run)
+    gcsfuse.hidden.clear()
+    assert whole_steps(run)[-1] == 2
+
+
 def test_a_run_whose_steps_were_deleted_by_hand_is_not_taken_for_a_hidden_one(run, gcsfuse):
     save_steps(run, [1], tiny)
     with gcsfuse.elsewhere():
@@ -225,3 +268,10 @@ def test_an_unknown_filesystem_keeps_its_hard_links(run, monkeypatch):
     inode = (run / "2" / layout.RECORD).stat().st_ino
     cli("rewind", run, 1, "--yes")
     assert (run / Run(open_store(run)).aside()[0].folder / layout.RECORD).stat().st_ino == inode
+
+
+def test_a_bucket_that_reports_no_free_inodes_is_saved_to(run, monkeypatch):
+    Fuse(run.parent, monkeypatch, type="fuse.rclone")
+    monkeypatch.setattr(os, "statvfs", lambda path: os.statvfs_result((4096, 4096, *[2**38] * 3, 10**9, 0, 0, 0, 255)))
+    save_steps(run, [1], tiny)
+    assert whole_steps(run) == [1]
