@@ -3,6 +3,7 @@
 import gc
 import io
 import signal
+import threading
 import uuid
 import weakref
 
@@ -12,6 +13,7 @@ import stores
 from support import assert_same, run_python, save_steps, state_at
 
 import ckptkeeper as ck
+from ckptkeeper.run import lease
 from ckptkeeper.run.history import History
 from ckptkeeper.run.run import Run
 from ckptkeeper.storage import conditions, open_store
@@ -110,6 +112,17 @@ def test_the_history_never_writes_one_object_twice_in_a_second(faulty, one_write
         history.add("save", step=step)
         history.flush()
     assert [event["step"] for event in history.read()] == [0, 1, 2, 3] and one_write_a_second == []
+
+
+@on_gcs
+@pytest.mark.slow
+def test_a_heartbeat_is_not_throttled(faulty, one_write_a_second):
+    writes = threading.Semaphore(0)
+    faulty.fault = lambda call: writes.release() if call.kind == "write" else None
+    with lease.hold(open_store(faulty.url), lease.reader(1)) as check:
+        assert writes.acquire(timeout=60) and writes.acquire(timeout=60)
+        check()
+    assert one_write_a_second == []
 
 
 @on_gcs
