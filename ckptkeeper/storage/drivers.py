@@ -18,6 +18,9 @@ class Driver:
     is_bucket: bool = True
 
 
+TRIAL = ".ckptkeeper-trial-"
+"""Starts the name of a file that exists only for a moment, and that listings leave out."""
+
 GCSFUSE, MOUNTPOINT = Driver(0), Driver(1)
 _UNKNOWN = Driver(120, is_bucket=False)
 _DRIVERS = {
@@ -57,7 +60,7 @@ def refusal(mount: Mount, path: str, problem: str) -> StorageError:
 
 def try_out(mount: Mount, root: str, folder: str) -> bool:
     """Raises unless files in `folder` can be replaced and deleted. Returns whether their times can be set."""
-    first, second = (Path(folder, f".ckptkeeper-trial-{secrets.token_hex(6)}") for _ in range(2))
+    first, second = (Path(folder, TRIAL + secrets.token_hex(6)) for _ in range(2))
     try:
         first.write_bytes(b"1")
         second.write_bytes(b"2")

@@ -21,7 +21,7 @@ from ckptkeeper.errors import StepExists, StorageError
 from ckptkeeper.storage import drivers
 from ckptkeeper.storage.base import MARKER, Entry, FileOperations, Space, join
 from ckptkeeper.storage.commits import ByMarker
-from ckptkeeper.storage.drivers import GCSFUSE, MOUNTPOINT, Driver
+from ckptkeeper.storage.drivers import GCSFUSE, MOUNTPOINT, TRIAL, Driver
 from ckptkeeper.storage.local import LocalStore, _retried, _translated
 from ckptkeeper.storage.mount_table import Mount, mount_of
 from ckptkeeper.threads import map_parallel
@@ -309,7 +309,8 @@ def _scan(path: str) -> list[Entry] | None:
             if sys.platform == "linux":
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             with os.scandir(descriptor) as found:
-                return [Entry(entry.name, entry.is_dir(), entry.is_symlink()) for entry in found]
+                lasting = (entry for entry in found if not entry.name.startswith(TRIAL))
+                return [Entry(entry.name, entry.is_dir(), entry.is_symlink()) for entry in lasting]
         finally:
             os.close(descriptor)
     except (FileNotFoundError, NotADirectoryError):
@@ -318,6 +319,6 @@ def _scan(path: str) -> list[Entry] | None:
 
 def _stir(folder: str) -> None:
     """The kernel keeps an empty listing until the folder changes. gcsfuse never uploads a file deleted while open."""
-    path = f"{folder}/.ckptkeeper-{secrets.token_hex(6)}"
+    path = os.path.join(folder, TRIAL + secrets.token_hex(6))
     with suppress(OSError), open(path, "xb"):
         os.unlink(path)
