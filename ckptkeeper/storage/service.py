@@ -64,11 +64,9 @@ class Failure(Exception):
 class _Clients:
     """A client holds connections and credentials, and is slow to make. So it is shared, but not with a forked child."""
 
-    _made: dict[Hashable, Any]
-
     def __init__(self) -> None:
-        self._clear()
-        os.register_at_fork(after_in_child=self._clear)
+        self._lock = threading.Lock()
+        self._made: dict[Hashable, Any] = {}
 
     def get(self, settings: Hashable, connect: Callable[[], Any]) -> Any:
         with self._lock:
@@ -80,12 +78,10 @@ class _Clients:
         with self._lock:
             self._made = {settings: one for settings, one in self._made.items() if one is not client}
 
-    def _clear(self) -> None:
-        self._lock = threading.Lock()
-        self._made = {}
 
-
-_CLIENTS = _Clients()
+@functools.cache
+def _clients_of(_process: int) -> _Clients:
+    return _Clients()
 
 
 class Service(ABC):
@@ -154,7 +150,7 @@ class Service(ABC):
 
     @property
     def client(self) -> Any:
-        return _CLIENTS.get(self._settings, self.connect)
+        return _clients_of(os.getpid()).get(self._settings, self.connect)
 
     def url(self, name: str) -> str:
         return f"{self.scheme}://{self.bucket}/{name}".removesuffix("/")
@@ -216,7 +212,7 @@ class Service(ABC):
                 if answers and failure.status in answers:
                     return answers[failure.status]
                 if failure.status == EXPIRED:  # a login may have rewritten the files since they were read
-                    _CLIENTS.discard(client)
+                    _clients_of(os.getpid()).discard(client)
                 raise failure from (error.__cause__ if failure is error else error)
             finally:
                 failure = None  # its traceback leads back here
