@@ -134,6 +134,9 @@ class Gcsfuse(NoFolderRenames):
             self._look_up(path)
             fail(errno.EEXIST, path)
 
+    def os_statvfs(self, path):
+        return os.statvfs_result((2**20, 2**17, *[2**33] * 3, *[2**50] * 3, 4102, 255))
+
     def os_stat(self, path, **_):
         return self._look_up(path)[0]
 

@@ -1,8 +1,8 @@
 """What is known of the programs that mount a bucket as a folder, and a trial of what a mount can do."""
 
 import os
-import re
 import secrets
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ class Driver:
     cache_seconds: float
     """How old a file's time may be after its folder has been listed and it has been opened, with default options."""
     is_bucket: bool = True
+    """Otherwise it commits by rename, which keeps unfinished steps out of stock Orbax's sight."""
 
 
 TRIAL = ".ckptkeeper-trial-"
@@ -35,17 +36,23 @@ _DRIVERS = {
 }
 _FILESYSTEMS = {"bindfs", "ceph-fuse", "fuse-overlayfs", "glusterfs", "juicefs", "mergerfs", "mfs"}
 """These use FUSE, and are whole filesystems."""
-_BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]+[a-z0-9]|_")  # "_" mounts all of a project's buckets
+_GCSFUSE_SIZE = (2**33, 2**50)
+"""The blocks and inodes that gcsfuse reports for every bucket."""
 
 
 def driver_of(mount: Mount) -> Driver | None:
     """None for an ordinary filesystem. Any FUSE filesystem that is not known to be one may be a bucket."""
     kind, _, subtype = mount.type.partition(".")
     name = subtype or mount.source
-    if kind != "fuse" or name in _FILESYSTEMS:
+    if kind != "fuse":
         return None
-    # GKE's CSI driver gives gcsfuse no subtype, and the bucket as its source.
-    return _DRIVERS.get(name, GCSFUSE if not subtype and _BUCKET.fullmatch(name) else _UNKNOWN)
+    if name in _DRIVERS:
+        return _DRIVERS[name]
+    with suppress(OSError):  # GKE's CSI driver gives gcsfuse no subtype, and the bucket as its source
+        stats = os.statvfs(mount.folder)
+        if (stats.f_blocks, stats.f_files) == _GCSFUSE_SIZE:
+            return GCSFUSE
+    return None if name in _FILESYSTEMS else _UNKNOWN
 
 
 def refusal(mount: Mount, path: str, problem: str) -> StorageError:
@@ -58,25 +65,32 @@ def refusal(mount: Mount, path: str, problem: str) -> StorageError:
     )
 
 
-def try_out(mount: Mount, root: str, folder: str) -> bool:
-    """Raises unless files in `folder` can be replaced and deleted. Returns whether their times can be set."""
-    first, second = (Path(folder, TRIAL + secrets.token_hex(6)) for _ in range(2))
+def try_out(mount: Mount, root: str, folder: str, *, renames_folders: bool) -> bool:
+    """Raises unless `folder` allows what a run needs. Returns whether a file's time can be set there."""
+    first, second, inner, renamed = (Path(folder, TRIAL + secrets.token_hex(6)) for _ in range(4))
     try:
         first.write_bytes(b"1")
         second.write_bytes(b"2")
+        action = "replace or delete a file"
         try:
             os.replace(first, second)
             keeps_times = _keeps_times(second)
             if not keeps_times:
                 second.write_bytes(b"3")
             second.unlink()
+            if renames_folders:
+                action = "rename a folder"
+                inner.mkdir()
+                (inner / "file").write_bytes(b"4")
+                os.rename(inner, renamed)
         except OSError as error:
-            raise refusal(mount, root, f"cannot replace or delete a file ({error.strerror})") from None
+            raise refusal(mount, root, f"cannot {action} ({error.strerror})") from None
         return keeps_times
     finally:
-        for file in (first, second):
+        for path in (first, second, inner, renamed):
+            shutil.rmtree(path, ignore_errors=True)
             with suppress(OSError):
-                file.unlink()
+                path.unlink()
 
 
 def _keeps_times(file: Path) -> bool:

@@ -2,6 +2,8 @@
 
 A mount remembers which files exist, and their times and versions: gcsfuse for a minute, or for ever. But it asks the
 service for each listing, and updates what it remembers. So listings are the truth, and precede every look at a file.
+
+An unknown FUSE filesystem may cache in the same way, so it is read like this too.
 """
 
 import errno
@@ -20,7 +22,7 @@ from typing import BinaryIO
 from ckptkeeper.errors import StepExists, StorageError
 from ckptkeeper.storage import drivers
 from ckptkeeper.storage.base import MARKER, Entry, FileOperations, Space, join
-from ckptkeeper.storage.commits import ByMarker
+from ckptkeeper.storage.commits import ByMarker, ByRename, Commits
 from ckptkeeper.storage.drivers import GCSFUSE, MOUNTPOINT, TRIAL, Driver
 from ckptkeeper.storage.local import LocalStore, _retried, _translated
 from ckptkeeper.storage.mount_table import Mount, mount_of
@@ -61,8 +63,8 @@ class MountedStore(LocalStore):
         self._remaking = threading.Lock()
 
     @functools.cached_property
-    def commits(self) -> "_ByMarkerOnMount":  # type: ignore[override]
-        return _ByMarkerOnMount(self)
+    def commits(self) -> Commits[FileOperations]:  # type: ignore[override]
+        return _ByMarkerOnMount(self) if self.driver.is_bucket else ByRename(self)
 
     def split(self) -> tuple[LocalStore, str]:
         parent, name = os.path.split(self.url)
@@ -206,8 +208,7 @@ class MountedStore(LocalStore):
 
         def copy(key: str) -> str:
             target = destination + key.removeprefix(folder)
-            if not self.link(key, target):
-                self.upload(target, Path(self.path(key)))
+            self.upload(target, Path(self.path(key)))
             return target
 
         marker = join(folder, MARKER)
@@ -275,7 +276,9 @@ class MountedStore(LocalStore):
             raise drivers.refusal(self._mount, self.url, "is mountpoint-s3, which cannot replace files or keep locks")
         if self.driver is not GCSFUSE and self._mount not in _keeps_times:
             folder = next(up for up in Path(self.path(key)).parents if up.is_dir())
-            _keeps_times[self._mount] = drivers.try_out(self._mount, self.url, str(folder))
+            _keeps_times[self._mount] = drivers.try_out(
+                self._mount, self.url, str(folder), renames_folders=not self.driver.is_bucket
+            )
 
 
 class _ByMarkerOnMount(ByMarker):

@@ -59,8 +59,6 @@ def download(url, folder):
     ("type", "source", "driver"),
     [
         ("fuse.gcsfuse", "my-bucket", drivers.GCSFUSE),
-        ("fuse", "my-bucket", drivers.GCSFUSE),  # GKE
-        ("fuse", "_", drivers.GCSFUSE),
         ("fuse", "mountpoint-s3", drivers.MOUNTPOINT),
         ("fuse.juicefs", "JuiceFS:data", None),
         ("fuseblk", "/dev/sdb1", None),
@@ -68,14 +66,12 @@ def download(url, folder):
     ],
 )
 def test_a_mount_is_recognised_by_its_type_and_source(type, source, driver):
-    assert drivers.driver_of(Mount("/mnt", type, source)) is driver
+    assert drivers.driver_of(Mount("/", type, source)) is driver
 
 
-@pytest.mark.parametrize(
-    ("kind", "entry"), [(Gcsfuse, {"type": "fuse"}), (NoFolderRenames, {})], ids=["GKE", "unknown"]
-)
-def test_everything_works_on_a_mount_that_cannot_rename_folders(run, monkeypatch, kind, entry):
-    mount = kind(run.parent, monkeypatch, **entry)
+@pytest.mark.parametrize("kind", [Gcsfuse, Fuse], ids=["gcsfuse on GKE", "unknown"])
+def test_everything_works_on_a_mount_with_no_subtype(run, monkeypatch, kind):
+    mount = kind(run.parent, monkeypatch, type="fuse")
     save_steps(run, [1, 2, 3, 4], tiny, keep=ck.Keep(last=3))
     cli("rm", run, 2, "--yes")
     cli("rewind", run, 3, "--yes")
@@ -97,14 +93,18 @@ def test_everything_works_on_a_mount_that_cannot_rename_folders(run, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("entry", "url"),
-    [({}, "s3://BUCKET/run,"), ({"type": "fuse.unheard-of"}, "://BUCKET/run,")],
-    ids=["mountpoint-s3", "unknown"],
+    ("kind", "entry", "url"),
+    [
+        (Mountpoint, {}, "s3://BUCKET/run,"),
+        (Mountpoint, {"type": "fuse.unheard-of"}, "replace .*://BUCKET/run,"),
+        (NoFolderRenames, {}, "rename a folder .*://BUCKET/run,"),
+    ],
+    ids=["mountpoint-s3", "no file renames", "no folder renames"],
 )
-def test_a_mount_that_cannot_replace_files_is_read_but_refuses_every_change(run, monkeypatch, entry, url):
+def test_a_mount_that_cannot_hold_a_run_is_read_but_refuses_every_change(run, monkeypatch, kind, entry, url):
     save_steps(run, [1, 2], tiny)
     before = files_below(run.parent), sorted(run.parent.rglob("*"))
-    Mountpoint(run.parent, monkeypatch, **entry)
+    kind(run.parent, monkeypatch, **entry)
     with pytest.raises(ck.StorageError, match=url):
         ck.Keeper(run)
     with pytest.raises(ck.StorageError, match="bucket's URL"):
@@ -117,7 +117,7 @@ def test_a_mount_that_cannot_replace_files_is_read_but_refuses_every_change(run,
 
 @pytest.mark.slow
 def test_after_a_kill_at_any_change_the_mount_and_the_url_show_the_same_whole_steps(run, monkeypatch):
-    NoFolderRenames(run.parent, monkeypatch)
+    NoFolderRenames(run.parent, monkeypatch, type="fuse.gcsfuse")
     save_steps(run, [1], tiny, keep=ck.Keep(last=2))
     states, one_at_a_time = [], threading.RLock()
 
@@ -262,12 +262,11 @@ def test_a_save_does_not_write_into_a_hidden_folder(run, gcsfuse):
     assert list(files_below(run / "1")) == [MARKER]
 
 
-def test_an_unknown_filesystem_keeps_its_hard_links(run, monkeypatch):
-    Fuse(run.parent, monkeypatch)
-    save_steps(run, [1, 2], tiny)
-    inode = (run / "2" / layout.RECORD).stat().st_ino
-    cli("rewind", run, 1, "--yes")
-    assert (run / Run(open_store(run)).aside()[0].folder / layout.RECORD).stat().st_ino == inode
+def test_an_unknown_filesystem_keeps_an_unfinished_step_out_of_stock_orbaxs_sight(run, monkeypatch):
+    Fuse(run.parent, monkeypatch, type="fuse")
+    shadow = layout.shadow("2", layout.new_token())
+    assert open_store(run).commits.begin("2", shadow) == shadow
+    assert os.listdir(run) == [shadow]
 
 
 def test_a_bucket_that_reports_no_free_inodes_is_saved_to(run, monkeypatch):
