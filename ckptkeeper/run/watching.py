@@ -20,7 +20,8 @@ BUCKET_POLL_SECONDS = 5.0  # each request is billed
 
 def watch(run: Run, after: int | None, timeout: float) -> Iterator[int]:
     """Yields the steps after `after`, or from the newest on, until none has come for `timeout` seconds."""
-    pause = POLL_SECONDS if run.store.local_path("") else BUCKET_POLL_SECONDS
+    is_bucket = run.store.commits.missing_file(())  # mounted or not, it commits by marker
+    pause = BUCKET_POLL_SECONDS if is_bucket else POLL_SECONDS
     with closing(_Watcher(run, after)) as watcher:
         deadline = time.monotonic() + timeout
         while True:

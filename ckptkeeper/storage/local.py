@@ -11,70 +11,23 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar
 
-import tenacity
-
-from ckptkeeper.errors import InsufficientDisk, StorageError
+from ckptkeeper.errors import StorageError
 from ckptkeeper.storage import mount_table, uncached
 from ckptkeeper.storage.base import Entry, File, Space, join, traverse
 from ckptkeeper.storage.commits import ByRename
+from ckptkeeper.storage.os_errors import retried, translated
 from ckptkeeper.storage.removal import remove_tree
 from ckptkeeper.threads import CORES, map_parallel
-from ckptkeeper.units import MiB, format_size
+from ckptkeeper.units import MiB
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 _SYNC_THREADS = 16  # concurrent syncs share one journal commit
 _REMOTE_THREADS = 16
 _NETWORK_FILESYSTEMS = {"nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs"}
 _ROUND_TRIP_SECONDS = 0.0005  # a local disk opens a file in a hundredth of this
-_FIRST_PAUSE_SECONDS = 0.1
-_PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET, errno.ENOMEM}
-"""Failures that are transient, and so are retried."""
-
-
-def _translated(method: F) -> F:
-    """Turns an OSError into the protocol's errors."""
-
-    @functools.wraps(method)
-    def call(store: "LocalStore", *args: Any, **kwargs: Any) -> Any:
-        try:
-            return method(store, *args, **kwargs)
-        except (FileNotFoundError, FileExistsError):
-            raise
-        except OSError as error:
-            path = error.filename or store.path(args[0] if args and isinstance(args[0], str) else "")
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise InsufficientDisk(
-                    f"{path}: {error.strerror} ({format_size(store.space().bytes or 0)} free on the filesystem). "
-                    "Free some space, for example with `ckptkeeper prune`, or use another folder."
-                ) from error
-            raise StorageError(f"{path}: {error.strerror or error}. Check the filesystem and permissions.") from error
-
-    return cast(F, call)
-
-
-def _retried(method: F) -> F:
-    """Like `_translated`, and also retries transient errors. Only for operations that are safe to repeat."""
-    retrying = tenacity.retry(
-        retry=tenacity.retry_if_exception(lambda error: getattr(error, "errno", None) in _PASSING),
-        stop=tenacity.stop_after_attempt(5),
-        wait=lambda state: _FIRST_PAUSE_SECONDS * 2 ** (state.attempt_number - 1),
-        reraise=True,
-    )(method)
-
-    @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:  # tenacity costs more than reading a small file, so it only sees calls that have failed
-            return method(*args, **kwargs)
-        except OSError as error:
-            if error.errno not in _PASSING:
-                raise
-        return retrying(*args, **kwargs)
-
-    return cast(F, _translated(call))
 
 
 class LocalStore:
@@ -135,7 +88,7 @@ class LocalStore:
         """The type of the filesystem that holds the root, such as "ext4"."""
         return mount_table.filesystem_type(self.url)
 
-    @_retried
+    @retried
     def entries(self, folder: str) -> list[Entry]:
         try:
             with self._timed(os.scandir, self.path(folder)) as found:
@@ -143,7 +96,7 @@ class LocalStore:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    @_retried
+    @retried
     def walk(self, folder: str) -> list[File]:
         def visit(entry: Entry) -> tuple[File | None, list[Entry]]:
             key = entry.name
@@ -182,26 +135,26 @@ class LocalStore:
             return str(user)
         return None
 
-    @_retried
+    @retried
     def exists(self, key: str) -> bool:
         try:
             return stat.S_ISREG(os.stat(self.path(key)).st_mode)
         except (FileNotFoundError, NotADirectoryError):
             return False
 
-    @_retried
+    @retried
     def size(self, key: str) -> int:
         with self._open(key) as descriptor:
             return os.fstat(descriptor).st_size
 
-    @_retried
+    @retried
     def modified(self, key: str) -> float:
         # Opening makes NFS drop its cached attributes. Another user's lock file may not allow it.
         with suppress(PermissionError), self._open(key) as descriptor:
             return os.fstat(descriptor).st_mtime
         return os.stat(self.path(key)).st_mtime
 
-    @_retried
+    @retried
     def read(self, key: str, start: int = 0, limit: int | None = None) -> bytes:
         with self._open(key) as descriptor:
             size = max(0, os.fstat(descriptor).st_size - start)
@@ -211,23 +164,23 @@ class LocalStore:
                 data += more
             return data
 
-    @_retried
+    @retried
     def read_into(self, key: str, buffer: memoryview) -> int:
         with self._open(key) as descriptor:
             return uncached.read_into(descriptor, buffer)
 
-    @_retried
+    @retried
     def read_range(self, key: str, start: int, size: int, buffer: memoryview) -> memoryview:
         with self._open(key) as descriptor:
             found = uncached.read_range(descriptor, start, size, buffer)
         return found if len(found) == size else memoryview(self.read(key, start, size))
 
-    @_retried
+    @retried
     def write(self, key: str, data: bytes | memoryview) -> None:
         with self._create(key) as descriptor:
             uncached.write(descriptor, memoryview(data))
 
-    @_retried
+    @retried
     def upload(self, key: str, source: Path) -> None:
         with open(source, "rb") as file, self._create(key) as descriptor:
             while block := file.read(4 * MiB):
@@ -240,7 +193,7 @@ class LocalStore:
             return True
         return False
 
-    @_translated  # never retried: a second fsync can succeed although the first lost the data
+    @translated  # never retried: a second fsync can succeed although the first lost the data
     def sync(self, keys: Sequence[str]) -> None:
         folders = {""}
         for key in keys:
@@ -252,7 +205,7 @@ class LocalStore:
         threads = min(_SYNC_THREADS, 1 + len(paths) // 6) if len(keys) > 1 else 0
         map_parallel(uncached.sync, paths, max(threads, 2 * self.small_file_threads))
 
-    @_translated
+    @translated
     def replace(self, key: str, data: bytes, expected: bytes | None) -> bool:
         draft = f"{key}.{secrets.token_hex(6)}.draft"
         self._make_folder(os.path.dirname(self.path(key)), durably=True)
@@ -272,7 +225,7 @@ class LocalStore:
         uncached.sync(os.path.dirname(self.path(key)))
         return True
 
-    @_retried
+    @retried
     def replace_from(self, key: str, file: BinaryIO, size: int) -> None:
         draft = f"{key}.ckptkeeper-draft"  # always the same, so that the next try clears what a kill has left
         file.seek(0)
@@ -286,16 +239,16 @@ class LocalStore:
         finally:
             self.delete(draft)
 
-    @_retried
+    @retried
     def touch(self, key: str) -> None:
         os.utime(self.path(key))
 
-    @_retried
+    @retried
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(self._inside(key))
 
-    @_translated
+    @translated
     def delete_tree(self, folder: str, shadow: str | None = None) -> None:
         if shadow and not os.path.isdir(self.path(shadow)):
             return
@@ -303,7 +256,7 @@ class LocalStore:
         if failures:
             raise OSError(failures[0].errno, failures[0].strerror or str(failures[0]), self.path(folder))
 
-    @_translated
+    @translated
     def rename(self, folder: str, destination: str) -> None:
         source, target = self._inside(folder), self._inside(destination)
         if os.path.dirname(target) != os.path.dirname(source):
@@ -312,7 +265,7 @@ class LocalStore:
         for parent in dict.fromkeys(map(os.path.dirname, (target, source))):
             uncached.sync(parent)
 
-    @_translated
+    @translated
     def unlink(self, key: str) -> None:
         os.unlink(self.path(key))
 

@@ -24,8 +24,9 @@ from ckptkeeper.storage import drivers
 from ckptkeeper.storage.base import MARKER, Entry, FileOperations, Space, join
 from ckptkeeper.storage.commits import ByMarker, ByRename, Commits
 from ckptkeeper.storage.drivers import GCSFUSE, MOUNTPOINT, TRIAL, Driver
-from ckptkeeper.storage.local import LocalStore, _retried, _translated
+from ckptkeeper.storage.local import LocalStore
 from ckptkeeper.storage.mount_table import Mount, mount_of
+from ckptkeeper.storage.os_errors import retried, translated
 from ckptkeeper.threads import map_parallel
 from ckptkeeper.units import MiB
 
@@ -76,11 +77,11 @@ class MountedStore(LocalStore):
 
     # Reading
 
-    @_retried
+    @retried
     def entries(self, folder: str) -> list[Entry]:
         return self._list(self.path(folder))
 
-    @_retried
+    @retried
     def exists(self, key: str) -> bool:
         return self._is_listed(self.path(key)) and super().exists(key)
 
@@ -121,17 +122,17 @@ class MountedStore(LocalStore):
 
     # Changing
 
-    @_retried
+    @retried
     def write(self, key: str, data: bytes | memoryview) -> None:
         with self._new_file(key) as file:
             file.write(data)
 
-    @_retried
+    @retried
     def upload(self, key: str, source: Path) -> None:
         with open(source, "rb") as original, self._new_file(key) as file:
             shutil.copyfileobj(original, file, 4 * MiB)
 
-    @_retried
+    @retried
     def replace_from(self, key: str, file: BinaryIO, size: int) -> None:
         draft = f"{key}.ckptkeeper-draft"  # always the same, so that the next try clears what a kill has left
         file.seek(0)
@@ -156,7 +157,7 @@ class MountedStore(LocalStore):
         if self.driver is not GCSFUSE:  # it has uploaded a file by the time that it is closed
             super().sync(keys)
 
-    @_retried
+    @retried
     def touch(self, key: str) -> None:
         if _keeps_times.get(self._mount, True):
             super().touch(key)
@@ -166,7 +167,7 @@ class MountedStore(LocalStore):
         with open(os.open(self.path(key), os.O_WRONLY | os.O_TRUNC), "wb") as file:
             file.write(b"\n")  # only leases are touched, and their content means nothing
 
-    @_retried
+    @retried
     def delete(self, key: str) -> None:
         self._require_writable(key)
         path = self._inside(key)
@@ -176,7 +177,7 @@ class MountedStore(LocalStore):
             if self._is_listed(path):
                 os.unlink(path)
 
-    @_translated
+    @translated
     def delete_tree(self, folder: str, shadow: str | None = None) -> None:
         """Like a bucket's: the marker goes first, and last our own files, which identify a leftover."""
         if os.path.islink(self._inside(folder)):
@@ -190,7 +191,7 @@ class MountedStore(LocalStore):
             map_parallel(self.delete, sorted(keys), self.small_file_threads)
         self.delete_empty_folders(folder)
 
-    @_translated
+    @translated
     def delete_empty_folders(self, folder: str) -> None:
         inner = [join(folder, entry.name) for entry in self.entries(folder) if entry.is_folder and not entry.is_link]
         map_parallel(self.delete_empty_folders, inner, self.threads if len(inner) > self.threads else 0)
@@ -215,7 +216,7 @@ class MountedStore(LocalStore):
         for batch in ([key for key in keys if key != marker], [key for key in keys if key == marker]):
             self.sync(map_parallel(copy, batch, self.threads))
 
-    @_retried
+    @retried
     def make_folder(self, folder: str) -> None:
         """Makes sure that the bucket has an object for the folder, without which other mounts may not show it."""
         path = self.path(folder)
@@ -269,7 +270,7 @@ class MountedStore(LocalStore):
         if not self.driver.is_bucket:
             super()._share(file, bits)
 
-    @_translated
+    @translated
     def _require_writable(self, key: str) -> None:
         """Refuses a mount that would fail later, before anything on it is changed."""
         if self.driver is MOUNTPOINT:

@@ -168,7 +168,7 @@ def test_an_io_error_is_not_damage_and_a_passing_one_is_retried(run, monkeypatch
     monkeypatch.setattr("time.sleep", lambda seconds: None)
     with pytest.raises(ck.StorageError, match=message):
         ck.load(run / "2")
-    monkeypatch.setattr("ckptkeeper.storage.local._PASSING", {errno.ELOOP})
+    monkeypatch.setattr("ckptkeeper.storage.os_errors._PASSING", {errno.ELOOP})
     monkeypatch.setattr("time.sleep", lambda seconds: (file.unlink(), file.write_bytes(data)))
     assert_same(ck.load(run / "2"), weights(2))
 

@@ -149,7 +149,7 @@ def test_a_read_error_is_retried_and_never_taken_for_damage(run, monkeypatch, fi
             raise OSError(errno.EIO, "Input/output error")
         return real(path, *args, **kwargs)
 
-    monkeypatch.setattr("ckptkeeper.storage.local._FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("ckptkeeper.storage.os_errors._FIRST_PAUSE_SECONDS", 0)
     monkeypatch.setattr(os, "open", flaky)
     with ck.Keeper(run) as keeper:
         failures[0] = 3

@@ -129,7 +129,7 @@ def test_a_superseded_writer_is_fenced_although_nfs_remembers_the_name(run, monk
 def test_a_superseded_writer_is_fenced_although_rclone_still_lists_its_lease(run, monkeypatch):
     """Reading the bytes of a file that has gone from the bucket gives EIO."""
     Fuse(run.parent, monkeypatch, type="fuse.rclone")
-    monkeypatch.setattr("ckptkeeper.storage.local._FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("ckptkeeper.storage.os_errors._FIRST_PAUSE_SECONDS", 0)
     held = lease.Lease.exclusive(open_store(run), lease.WRITER, 0)
     monkeypatch.setattr(os, "pread", lambda *_: fail(errno.EIO, None))
     with pytest.raises(ck.StorageError):

@@ -218,7 +218,7 @@ def test_paths_name_the_same_place(store):
 class TestLocal:
     @pytest.fixture
     def store(self, tmp_path, monkeypatch):
-        monkeypatch.setattr("ckptkeeper.storage.local._FIRST_PAUSE_SECONDS", 0.001)
+        monkeypatch.setattr("ckptkeeper.storage.os_errors._FIRST_PAUSE_SECONDS", 0.001)
         return open_store(tmp_path / "run")
 
     @pytest.mark.parametrize("function", ["open", "pread", "preadv", "write", "scandir"])

@@ -128,7 +128,8 @@ def _stays(survey: Survey, timeline: Timeline) -> Iterator[_Stay]:
     for event in events:
         if event.kind == "save":
             size = event.linked_bytes + event.device_bytes + event.host_bytes + event.scratch_bytes + event.direct_bytes
-            present[event.step] = _Stay(event.time, math.inf, size, event.linked_bytes / size if size else 0.0)
+            shares = size and survey.run.store.can_link  # in a bucket, a linked chunk is a copy
+            present[event.step] = _Stay(event.time, math.inf, size, event.linked_bytes / size if shares else 0.0)
         elif event.kind == "aside":
             aside.setdefault(event.step, []).append(present.pop(event.step, unknown))
         elif event.bytes is None:  # the deletion of a step that was set aside
