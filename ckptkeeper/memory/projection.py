@@ -326,9 +326,9 @@ def _with_scratch(projection: Projection, scratch: ScratchRoom, room: int, unspe
     threads = 0
     if scratch.bytes and staged < _staging_for(demand):
         each = max(1, _working_set(demand, projection.chunk_bytes, 1))
-        # Like the least working set, the first buffers are had even under a budget of nothing.
+        # These buffers shorten the stall more than staged copies would. The first are had even with no budget.
         least = min(beyond_budget - scratch.in_memory * scratch.bytes, max(each, 2 * SMALLEST_CHUNK))
-        threads = min(projection.threads, _SPOOL_THREADS, max(staged // 2, least) // each)
+        threads = min(projection.threads, _SPOOL_THREADS, max(staged, least) // each)
         staged = max(0, staged - threads * each)
     return replace(projection, scratch=scratch, spool_threads=threads, staged_bytes=staged)
 

@@ -58,7 +58,7 @@ CASES = {
     ),
     "slow-float32": Case("distilgpt2 at 200 MB/s", ("real", "float32"), THROTTLED, saves=3, storage_speed=200e6),
     "slow-bfloat16": Case("SmolLM2-135M at 200 MB/s", ("real", "bfloat16"), THROTTLED, saves=3, storage_speed=200e6),
-    "scratch": Case("noise at 60 MB/s", ("mlp", 1342), (*SCRATCH, "raw, direct"), saves=2, storage_speed=60e6),
+    "scratch": Case("noise at 60 MB/s", ("mlp", 1342), (*SCRATCH, "raw, direct"), saves=4, storage_speed=60e6),
     "tiny": Case("2,000 tiny leaves", ("tiny", 2000), USUAL[:3], ("ck.load",)),
     "tiny-tenth": Case("200 tiny leaves", ("tiny", 200), PAIR),
     "small": Case("1 MB", ("mlp", 1), (*USUAL[:3], "bare copy"), ("ck.load",), saves=11),

@@ -85,6 +85,7 @@ def test_two_hosts_resume_what_four_wrote_and_fall_back_together_for_damage_that
     assert step_folders(run) == [2]
 
 
+@pytest.mark.slow
 def test_two_hosts_save_prune_and_resume_in_a_bucket(bucket):
     assert facts(start(2, bucket, "rotates")) == [{"resumed": 3, "steps": [2, 3]}] * 2
     assert_same(ck.load(bucket, subtree="sharded", step=2, numpy=True), host_job.values("sharded", 2))
@@ -104,7 +105,7 @@ def test_every_keeper_has_saved_by_the_step_at_which_jax_tells_other_code_to_exi
     assert len(step_folders(f"{run}-a")) == 1 and step_folders(f"{run}-a") == step_folders(f"{run}-b")
 
 
-@pytest.mark.parametrize(("victim", "fate"), [(1, "dies"), (0, "hangs")])
+@pytest.mark.parametrize(("victim", "fate"), [(1, "dies"), pytest.param(0, "hangs", marks=pytest.mark.slow)])
 def test_a_host_that_dies_or_hangs_commits_nothing_and_the_other_says_why(run, victim, fate):
     children = start(2, run, "loses_a_host", victim, fate)
     try:

@@ -69,6 +69,7 @@ def test_the_peak_stays_within_the_budget_and_just_below_the_projection(run):
         assert budget == "auto" or used <= budget + ALLOWANCE, name
 
 
+@pytest.mark.slow
 def test_nothing_grows_from_save_to_save(run):
     code = """
         state, process = {"w": noise((2 * MiB,)), "b": noise((10,))}, psutil.Process()

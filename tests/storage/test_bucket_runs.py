@@ -132,6 +132,7 @@ def test_the_stand_in_manager_saves_prunes_and_restores(bucket):
     assert folders(bucket) == ["2"]
 
 
+@pytest.mark.slow
 def test_a_killed_writer_leaves_no_step_and_one_that_just_exits_commits(faulty):
     code = """
         import sys, numpy as np, ckptkeeper as ck
