@@ -182,9 +182,8 @@ class LocalStore:
 
     @retried
     def upload(self, key: str, source: Path) -> None:
-        with open(source, "rb") as file, self._create(key) as descriptor:
-            while block := file.read(4 * MiB):
-                uncached.append(descriptor, memoryview(block))
+        with open(source, "rb") as file:
+            self._write_from(key, file)
 
     def link(self, source: str, key: str) -> bool:
         with suppress(OSError):
@@ -231,10 +230,8 @@ class LocalStore:
         file.seek(0)
         try:
             self.delete(draft)
-            with self._create(draft) as descriptor:
-                while block := file.read(4 * MiB):
-                    uncached.append(descriptor, memoryview(block))
-            uncached.sync(self.path(draft))
+            self._write_from(draft, file)
+            self.sync([draft])
             os.replace(self.path(draft), self.path(key))
         finally:
             self.delete(draft)
@@ -314,6 +311,11 @@ class LocalStore:
         except OSError:
             os.unlink(path)  # so that a retry starts afresh
             raise
+
+    def _write_from(self, key: str, file: BinaryIO) -> None:
+        with self._create(key) as descriptor:
+            while block := file.read(4 * MiB):
+                uncached.append(descriptor, memoryview(block))
 
     def _make_folder(self, path: str, *, durably: bool = False) -> None:
         if not os.path.isdir(path):

@@ -127,23 +127,9 @@ class MountedStore(LocalStore):
         with self._new_file(key) as file:
             file.write(data)
 
-    @retried
-    def upload(self, key: str, source: Path) -> None:
-        with open(source, "rb") as original, self._new_file(key) as file:
-            shutil.copyfileobj(original, file, 4 * MiB)
-
-    @retried
-    def replace_from(self, key: str, file: BinaryIO, size: int) -> None:
-        draft = f"{key}.ckptkeeper-draft"  # always the same, so that the next try clears what a kill has left
-        file.seek(0)
-        try:
-            self.delete(draft)
-            with self._new_file(draft) as copy:
-                shutil.copyfileobj(file, copy, 4 * MiB)
-            self.sync([draft])
-            os.replace(self.path(draft), self.path(key))
-        finally:
-            self.delete(draft)
+    def _write_from(self, key: str, file: BinaryIO) -> None:
+        with self._new_file(key) as copy:
+            shutil.copyfileobj(file, copy, 4 * MiB)
 
     def replace(self, key: str, data: bytes, expected: bytes | None) -> bool:
         self._require_writable(key)
