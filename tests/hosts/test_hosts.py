@@ -100,6 +100,7 @@ def test_timed_saves_and_a_signal_to_one_host_land_on_one_step_everywhere(run):
         assert (step_folders(f"{run}-{number.name}"), code) == ([step], 128 + number)
 
 
+@pytest.mark.slow
 def test_every_keeper_has_saved_by_the_step_at_which_jax_tells_other_code_to_exit(run):
     facts(start(2, run, "exits_at_the_sync_point"), status=143)
     assert len(step_folders(f"{run}-a")) == 1 and step_folders(f"{run}-a") == step_folders(f"{run}-b")

@@ -4,6 +4,7 @@ import socket
 
 import host_job
 import numpy as np
+import pytest
 from support import finish, start_python, step_folders
 
 import ckptkeeper as ck
@@ -35,6 +36,7 @@ TRAINER = """
 """
 
 
+@pytest.mark.slow
 def test_all_processes_save_one_step_and_exit(run):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

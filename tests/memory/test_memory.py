@@ -105,6 +105,7 @@ def test_a_restore_takes_one_state_and_its_budget_and_resume_never_holds_two(run
     assert with_no_room_for_two <= 160 * MiB
 
 
+@pytest.mark.slow
 def test_memory_mapped_buffers_save_and_restore_in_place_under_the_budget(run):
     code = """
         os.makedirs(run)

@@ -50,6 +50,7 @@ def test_a_leak_is_found_in_good_time_with_its_process_and_the_time_left(lifetim
     assert [process.name for process in leak.growing] == ["worker"]
 
 
+@pytest.mark.slow
 def test_leaking_workers_are_named_and_a_save_lands_before_the_limit(run):
     code = """
         import subprocess, sys, time, numpy as np, psutil, ckptkeeper as ck

@@ -151,6 +151,7 @@ def start(*argv, **options):
     return start_python("import sys, ckptkeeper.cli; sys.exit(ckptkeeper.cli.main())", "run", *argv, **options)
 
 
+@pytest.mark.slow
 def test_run_saves_on_sigterm_and_leaves_the_best_step_at_a_normal_end(run, tmp_path):
     (tmp_path / "train.py").write_text(
         """

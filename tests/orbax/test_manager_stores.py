@@ -8,6 +8,7 @@ import host_job
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 from orbax.checkpoint.checkpoint_manager import CheckpointManagerOptions as Options
 from support import assert_same, files_below, finish, start_python, state_at, step_folders
 
@@ -86,6 +87,7 @@ def job(run):
         print(json.dumps({"step": step, "steps": manager.all_steps(), "next": next(restored.data)}))
 
 
+@pytest.mark.slow
 def test_two_processes_take_over_from_orbax_and_save_together_on_a_signal(run):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -61,7 +61,7 @@ HARMS = {
 }
 
 
-@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("harm", ["flipped", *(pytest.param(x, marks=pytest.mark.slow) for x in ("short", "missing"))])
 def test_harm_to_any_file_is_named_and_resume_falls_back(rich_run, harm, caplog, capsys):
     files = {name: data for name, data in files_below(rich_run / "2").items() if data}
     assert {RECORD, "params/_METADATA", "params/w/zarr.json", "params/w/c.1", "assets/vocabulary.txt"} <= files.keys()

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import signal
+import stat
 import tempfile
 import threading
 import time
@@ -91,11 +92,20 @@ def copies(scratch):
     return sorted(path for path in Path(scratch).rglob("*") if path.is_file())
 
 
+def open_in(scratch):
+    """The status of each file and folder in scratch that this process has open."""
+    found = []
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):  # another thread has closed it
+            status = link.stat()
+            if os.readlink(link).startswith(str(scratch)) and os.path.samestat(status, link.stat()):
+                found.append(status)
+    return found
+
+
 def held_open(scratch):
     """The bytes of this process's nameless files in scratch."""
-    links = (f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd"))
-    open_files = (link for link in links if os.path.isfile(link) and os.readlink(link).startswith(str(scratch)))
-    return sum(os.stat(link).st_size for link in open_files if not os.stat(link).st_nlink)
+    return sum(status.st_size for status in open_in(scratch) if stat.S_ISREG(status.st_mode) and not status.st_nlink)
 
 
 def stored_chunks(step_folder):
@@ -426,15 +436,15 @@ def test_a_run_in_a_bucket_goes_through_scratch_and_resumes_from_it(open_keeper,
         assert_same(keeper.resume(state_at(0))[0], state_at(1))
 
 
-def test_saves_through_scratch_leave_no_file_open_even_when_they_fail(open_keeper, monkeypatch):
+def test_saves_through_scratch_leave_no_file_open_even_when_they_fail(open_keeper, scratch, monkeypatch):
     def broken(*_):
         raise ck.StorageError("the mount has gone")
 
     with open_keeper() as keeper:
         keeper.save(1, state_at(1)).result()
-        descriptors = len(os.listdir("/proc/self/fd"))
         with monkeypatch.context() as patch, pytest.raises(ck.StorageError, match="has gone"):
             patch.setattr("ckptkeeper.saving.write._FileWriter._write", broken)
             keeper.save(2, state_at(2)).result()
         keeper.save(2, state_at(2)).result()
-        assert len(os.listdir("/proc/self/fd")) <= descriptors
+        assert len(open_in(scratch)) == 1  # its locked folder
+    assert open_in(scratch) == []

@@ -199,6 +199,7 @@ def test_a_background_save_has_its_own_copy_and_writes_items_with_metadata(run, 
     assert b'"note":1' in (run / "_CHECKPOINT_METADATA").read_bytes()
 
 
+@pytest.mark.slow
 def test_two_processes_save_and_export_together_and_never_load_different_steps(run):
     code = """
         import pytest, runpy, host_job, ckptkeeper as ck

@@ -269,6 +269,7 @@ def test_a_run_loads_from_a_bucket_that_can_only_be_read(faulty):
 
 @on_one_emulator
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_saves_and_a_restore_stay_within_the_budget_and_give_it_back(faulty):
     code = """
         import sys, numpy as np, ckptkeeper as ck
