@@ -37,7 +37,7 @@ def main(arguments: Namespace) -> Status:
     else:
         store = open_store(config.get("directory", ".") if arguments.path is None else arguments.path)
         size = parse_size(arguments.size, "--size")
-        reading = Demand(size, _TYPICAL_LEAVES, chunk_copies=1 + store.copies, fixed_chunk=min(size, LARGEST_CHUNK))
+        reading = Demand(size, _TYPICAL_LEAVES, fixed_chunk=min(size, LARGEST_CHUNK))
 
     target = store if arguments.to is None else open_store(arguments.to)
     _require_folder(target)

@@ -139,7 +139,7 @@ class OwnCheckpoint(Checkpoint):
         self.items = {name: item for name, item in contents.items.items() if name in items}
         self._files = contents.files
         self._all_items = contents.items
-        self.chunk_copies = 1 + store.copies + any(leaf.compressed for _, leaf in self.arrays())
+        self.chunk_copies = 1 + any(leaf.compressed for _, leaf in self.arrays())
         self._pack_sizes = {join(name, pack): size for name, item in self.items.items() for pack, size in item.packs}
         self._window = _Window()
 

@@ -97,7 +97,7 @@ class Preflight:
 
     def _save(self, demand: Demand) -> Projection:
         store, settings = self.store, self._settings
-        demand = replace(demand, chunk_copies=demand.chunk_copies + store.copies, compresses=self.compresses)
+        demand = replace(demand, compresses=self.compresses)
         projection = project(
             "save to",
             store.url,

@@ -50,8 +50,6 @@ class FileOperations(Protocol):
     """The root, in one canonical spelling."""
     read_size: int
     """How many bytes to ask for at a time when streaming a file."""
-    copies: int
-    """How many times its size in host memory a read or a write takes, besides the caller's buffer."""
     rewrite_seconds: float
     """A file that is written again sooner than this may be throttled."""
     can_link: bool

@@ -24,7 +24,6 @@ _REMEMBERED = 32
 class BucketStore:
     threads = small_file_threads = 16
     read_size = 8 * MiB  # each request waits for its first byte
-    copies = 0
     can_link = False
 
     def __init__(self, service: Service, root: str) -> None:

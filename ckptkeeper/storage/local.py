@@ -32,7 +32,6 @@ _ROUND_TRIP_SECONDS = 0.0005  # a local disk opens a file in a hundredth of this
 
 class LocalStore:
     read_size = 4 * MiB
-    copies = 0
     rewrite_seconds = 0.0
     can_link = True
 

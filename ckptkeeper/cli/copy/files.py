@@ -140,7 +140,7 @@ class Copier:
 
     def _threads(self, files: list[File]) -> int:
         piece = min(_IN_ONE_PIECE, max((file.size for file in files), default=0) + 1)
-        demand = Demand(bytes=0, fixed_chunk=piece, chunk_copies=2 + self._source.copies + self._destination.copies)
+        demand = Demand(bytes=0, fixed_chunk=piece, chunk_copies=2)
         projection = Preflight(self._destination, self._settings).restore(self._source.url, demand)
         projection.check()
         return projection.threads

@@ -101,7 +101,7 @@ class ForeignCheckpoint(Checkpoint):
     def __init__(self, store: Store, folder: str, dropped: tuple[str, ...] = ()) -> None:
         """`folder` is a step, or a bare item, which then counts as a step's default item."""
         self.store, self.folder = store, folder
-        self.chunk_copies = 2 + store.copies  # as stored, and decoded
+        self.chunk_copies = 2  # as stored, and decoded
         self._arrays: dict[str, Arrays] = {}
         self._in_msgpack: dict[str, raw.Sources] = {}
         """By item, the arrays that Orbax's early versions kept in its msgpack file."""

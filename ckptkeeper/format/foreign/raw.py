@@ -95,7 +95,7 @@ class RawCheckpoint(Checkpoint):
 
     def __init__(self, store: Store, folder: str, leaves: list[Leaf], sources: Sources, metadata: Any = None) -> None:
         self.store, self.folder, self._sources = store, folder, sources
-        self.chunk_copies = 1 + store.copies
+        self.chunk_copies = 1
         self.items = {DEFAULT_ITEM: Item("tree", leaves, custom_metadata=metadata)}
 
     @property
